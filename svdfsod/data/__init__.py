@@ -1,0 +1,16 @@
+"""Readers, class splits, shots and loading."""
+
+from .catalog import describe, identify, load_dataset, register_dataset, register_datasets
+from .loading import build_test_loader, build_train_loader
+from .records import Dataset
+
+__all__ = [
+    "Dataset",
+    "build_test_loader",
+    "build_train_loader",
+    "describe",
+    "identify",
+    "load_dataset",
+    "register_dataset",
+    "register_datasets",
+]

@@ -1,0 +1,147 @@
+"""From a name in ``DATASETS`` to a data set: one of ours, a shot file, or the user's own."""
+
+import numbers
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from detectron2.data import DatasetCatalog, MetadataCatalog
+
+from ..errors import UserError, refuse
+from . import rules as hosts
+from .benchmarks import COCO
+from .images import check_images
+from .names import SOURCES, DatasetName, parse_name
+from .published import kang_coco_images, listed_images
+from .records import Dataset, Record, keep_classes, objects
+from .shots import draw_shots, find_shots, read_shot_file, shot_file_dataset
+from .sources import data_root, read_source
+
+
+def identify(name: str) -> DatasetName | None:
+    """The parts of one of our names, or of the name that a shot file stands for."""
+    return parse_name(shot_file_dataset(name))
+
+
+def describe(name: str) -> Dataset:
+    """A data set's classes and metric, without its records."""
+    parsed = identify(name)
+    if parsed is None:
+        return _describe_registered(name)
+    metric = "coco" if parsed.benchmark is COCO else "voc12" if "2012" in parsed.source else "voc07"
+    origin = None if not parsed.shots else "generated" if parsed.generated else "published"
+    novel = tuple(label for label in parsed.novel if label in parsed.classes)
+    return Dataset(name, parsed.classes, novel, metric, origin)
+
+
+def load_dataset(
+    name: str, *, train: bool, rules: str = "tfa", root: str | Path = "", check: bool = True
+) -> Dataset:
+    """Read a data set.
+
+    Args:
+        train: whether it is for training; MPSR drops difficult boxes only then.
+        rules: whose way to make records: "tfa" (also FSCE's), "mpsr" or "defrcn".
+        root: the data folder, if not ``$DETECTRON2_DATASETS``.
+        check: whether to open every image and check it.
+    """
+    if rules not in hosts.RULES:
+        raise UserError(f"FEWSHOT.DATA_RULES must be one of {hosts.RULES}, not {rules!r}")
+    dataset = describe(name)
+    parsed = identify(name)
+    if parsed is None:
+        records = _registered_records(dataset)
+    else:
+        records = keep_classes(
+            _records(name, parsed, data_root(root), rules, train), parsed.classes
+        )
+    if not any(record["annotations"] for record in records):
+        raise UserError(f"the data set {name} has no labelled objects")
+    if check:
+        check_images(records, name)
+    return replace(dataset, records=records)
+
+
+def _records(text: str, name: DatasetName, root: Path, rules: str, train: bool) -> list[Record]:
+    if not name.shots:
+        return hosts.whole_source(read_source(name.source, root), name, rules, train)
+    if name.generated:
+        pool = read_source(name.source, root)
+        if text.endswith(".json"):
+            shots = find_shots(read_shot_file(Path(text))[1], pool, Path(text))
+        else:
+            shots = draw_shots(pool, name.classes, name.shots, name.seed)
+        return hosts.from_shots(shots, name, rules)
+    if name.source == "coco_2017_train":
+        return kang_coco_images(name, root)
+    return hosts.from_lists(listed_images(name, root), name, rules)
+
+
+def _describe_registered(name: str) -> Dataset:
+    if name not in DatasetCatalog:
+        raise UserError(
+            f"there is no data set named {name!r}. Names look like voc_2007_trainval_base1, "
+            "voc_2007_trainval_all1_10shot_seed0 and coco_test_all: see datasets/README.md."
+        )
+    metadata = MetadataCatalog.get(name)
+    if metadata.get("thing_classes") is None:
+        DatasetCatalog.get(name)  # `register_coco_instances` learns the classes only on loading
+    classes = tuple(metadata.get("thing_classes", ()))
+    novel = tuple(metadata.get("novel_classes", ()))
+    if not classes or len(set(classes)) < len(classes) or not set(novel) <= set(classes):
+        raise UserError(
+            f"the metadata of {name} must list distinct thing_classes, "
+            "and any novel_classes must be among them"
+        )
+    is_voc = metadata.get("evaluator_type") == "pascal_voc"
+    metric = "coco" if not is_voc else "voc07" if metadata.get("year") == 2007 else "voc12"
+    return Dataset(name, classes, novel, metric)
+
+
+def _registered_records(dataset: Dataset) -> list[Record]:
+    records = [
+        {"image_id": i, "annotations": [], **record}
+        for i, record in enumerate(DatasetCatalog.get(dataset.name))
+    ]
+    # Detectron2 would train the label K of K classes as background.
+    refuse(
+        f"{dataset.name} has {len(dataset.classes)} classes, numbered from 0, but:",
+        [
+            f"{record['file_name']} has the category_id {obj['category_id']!r}"
+            for record, obj in objects(records)
+            if not isinstance(obj["category_id"], numbers.Integral)
+            or obj["category_id"] not in range(len(dataset.classes))
+        ],
+    )
+    return records
+
+
+def register_datasets() -> None:
+    """Offer our data sets to Detectron2's own loaders, under each name that is still free."""
+    for source, benchmark in SOURCES.items():
+        endings = [""]
+        if source in ("voc_2007_trainval", "coco_trainval"):
+            shots, seeds = (
+                ((1, 2, 3, 5, 10, 30), 10) if benchmark is COCO else ((1, 2, 3, 5, 10), 30)
+            )
+            endings += [f"_{k}shot" for k in shots]
+            endings += [f"_{k}shot_seed{seed}" for k in shots for seed in range(seeds)]
+        for split in benchmark.novel:
+            digit = split if len(benchmark.novel) > 1 else ""
+            for subset in ("base", "novel", "all"):
+                for ending in endings if subset != "base" else [""]:
+                    register_dataset(f"{source}_{subset}{digit}{ending}")
+
+
+def register_dataset(name: str) -> None:
+    """Put one of our names in Detectron2's catalogs, with TFA's rules, unless it is there."""
+    if name not in DatasetCatalog:
+        dataset = describe(name)
+        DatasetCatalog.register(name, partial(_catalog_records, name))
+        MetadataCatalog.get(name).set(
+            thing_classes=list(dataset.classes), novel_classes=list(dataset.novel)
+        )
+
+
+def _catalog_records(name: str) -> list[Record]:
+    return load_dataset(name, train=True).records

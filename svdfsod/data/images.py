@@ -1,0 +1,66 @@
+"""Checking the image files before a run depends on them."""
+
+import logging
+import os
+import warnings
+
+from detectron2.structures import BoxMode
+from PIL import ExifTags, Image
+
+from ..errors import refuse, some
+from .records import Record
+
+logger = logging.getLogger(__name__)
+
+MAX_PIXELS = 80_000_000
+_END_MARKERS = (b"\xff\xd9", b"IEND\xaeB`\x82")  # how a whole JPEG and a whole PNG end
+
+
+def check_images(records: list[Record], name: str) -> None:
+    """Refuse missing, cut-off and mis-sized images, and fill in the sizes that records lack.
+
+    Sizes and boxes refer to the upright image, after any EXIF orientation.
+    """
+    problems, turned = [], []
+    for record in records:
+        path = record["file_name"]
+        try:
+            size, is_turned = _inspect(path)
+        except (OSError, ValueError, Image.DecompressionBombError) as error:
+            problems.append(f"{path}: {getattr(error, 'strerror', None) or error}")
+            continue
+        stated = (record.setdefault("width", size[0]), record.setdefault("height", size[1]))
+        if stated != size:
+            note = " once turned by its EXIF tag" if is_turned else ""
+            problems.append(f"{path} is {size} pixels{note}, but its annotation says {stated}")
+        elif any(_lies_outside(obj, *size) for obj in record["annotations"]):
+            problems.append(f"{path} has a box that lies wholly outside its {size} pixels")
+        if is_turned:
+            turned.append(path)
+    refuse(f"images of {name} cannot be used:", problems)
+    if turned:
+        logger.warning(
+            "%d images of %s have an EXIF orientation, and their boxes are taken to refer to the "
+            "upright image: %s",
+            *(len(turned), name, some(turned, 3)),
+        )
+
+
+def _inspect(path: str) -> tuple[tuple[int, int], bool]:
+    """The upright width and height, and whether an EXIF tag turns or mirrors the pixels."""
+    with open(path, "rb") as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Pillow's, about odd metadata and large images
+        image = Image.open(file)
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError(f"larger than the limit of {MAX_PIXELS:,} pixels")
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        file.seek(-8, os.SEEK_END)
+        if not file.read().endswith(_END_MARKERS):
+            Image.open(path).load()
+    size = (image.height, image.width) if orientation in range(5, 9) else image.size
+    return size, orientation in range(2, 9)
+
+
+def _lies_outside(obj: dict, width: int, height: int) -> bool:
+    x1, y1, x2, y2 = BoxMode.convert(obj["bbox"], obj["bbox_mode"], BoxMode.XYXY_ABS)
+    return x1 > width or y1 > height or x2 < 0 or y2 < 0

@@ -1,0 +1,74 @@
+"""Detectron2's dataset dicts, with each object's class kept by name."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from detectron2.structures import BoxMode
+
+Record = dict[str, Any]  # one image: file_name, image_id, width, height, annotations
+Annotation = dict[str, Any]  # one object: see `annotation`
+Shot = tuple[Record, Annotation]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Records, with what training and evaluation need to know about them."""
+
+    name: str
+    classes: tuple[str, ...]  # in the order of the classifier's rows
+    novel: tuple[str, ...]  # those of `classes` that are novel
+    metric: str  # "voc07", "voc12" or "coco"
+    shot_origin: str | None = None  # "published" or "generated" for a K-shot set
+    records: list[Record] = field(default_factory=list, repr=False)
+
+    def counts(self) -> dict[str, int]:
+        """The number of objects of each class, crowds aside."""
+        found = Counter(a["category_id"] for _, a in objects(self.records) if not a.get("iscrowd"))
+        return {name: found[i] for i, name in enumerate(self.classes)}
+
+    def digest(self) -> str:
+        """A hash of the image ids, classes and boxes, wherever the files lie."""
+        digest = hashlib.sha256(repr(self.classes).encode())
+        for record in self.records:
+            boxes = [
+                (int(a["category_id"]), *map(float, a["bbox"]), bool(is_ignored(a)))
+                for a in record["annotations"]
+            ]
+            digest.update(repr((str(record["image_id"]), boxes)).encode())
+        return digest.hexdigest()
+
+
+def annotation(category: str, box: Sequence[float], **fields: Any) -> Annotation:
+    """An object with corners (x1, y1, x2, y2) in pixels, measured from the image's edges."""
+    if not all(map(math.isfinite, box)) or box[2] < box[0] or box[3] < box[1]:
+        raise ValueError(f"the box of a {category} is reversed or not finite")
+    return {"category": category, "bbox": list(box), "bbox_mode": BoxMode.XYXY_ABS, **fields}
+
+
+def is_ignored(obj: Annotation) -> bool:
+    """Whether evaluation passes over the object: VOC's difficult ones, and COCO's crowds."""
+    return obj.get("difficult", False) or obj.get("iscrowd", False)
+
+
+def objects(records: Iterable[Record]) -> list[Shot]:
+    return [(record, obj) for record in records for obj in record["annotations"]]
+
+
+def keep_classes(records: Iterable[Record], classes: Sequence[str]) -> list[Record]:
+    """The records with the objects of these classes only, numbered in this order."""
+    ids = {name: i for i, name in enumerate(classes)}
+    return [
+        record
+        | {
+            "annotations": [
+                obj | {"category_id": ids[obj["category"]]}
+                for obj in record["annotations"]
+                if obj["category"] in ids
+            ]
+        }
+        for record in records
+    ]
