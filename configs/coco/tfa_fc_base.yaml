@@ -1,0 +1,3 @@
+_BASE_: [../parts/r101_fpn.yaml, ../parts/coco_base.yaml]
+SOLVER: {BASE_LR: 0.02, MAX_ITER: 110000, STEPS: [85000, 100000], WARMUP_ITERS: 1000}
+OUTPUT_DIR: "output/coco/tfa/base"

@@ -1,0 +1,4 @@
+_BASE_: [tfa_fc_finetune.yaml, ../parts/svd.yaml]
+MODEL: {WEIGHTS: "output/coco/tfa_svd/base/model_final.pth"}
+FEWSHOT: {NOVEL_WEIGHTS: "output/coco/tfa_svd/{shots}shot_seed{seed}_novel/model_final.pth"}
+OUTPUT_DIR: "output/coco/tfa_fc_svd/{shots}shot_seed{seed}"

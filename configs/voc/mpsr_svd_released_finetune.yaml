@@ -1,0 +1,3 @@
+_BASE_: [mpsr_svd_finetune.yaml, ../parts/svd_released.yaml]
+MODEL: {WEIGHTS: "output/voc/mpsr_svd_released/split{split}/base/model_final.pth"}
+OUTPUT_DIR: "output/voc/mpsr_svd_released/split{split}/{shots}shot_seed{seed}"

@@ -1,0 +1,3 @@
+_BASE_: [tfa_cos_finetune.yaml, ../parts/svd.yaml]
+MODEL: {WEIGHTS: "output/voc/tfa_svd/split{split}/base/model_final.pth"}
+OUTPUT_DIR: "output/voc/tfa_cos_svd/split{split}/{shots}shot_seed{seed}"

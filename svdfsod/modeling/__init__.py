@@ -1,0 +1,29 @@
+"""Thin Detectron2 adapters over ``svdfsod.layers``. Importing this package registers them."""
+
+from .backbone import SVDBackbone, build_svd_backbone
+from .build import build_detector
+from .mpsr_heads import FactoredRPNHead, LinearEndBoxHead
+from .predictor import FewShotOutputLayers
+from .rcnn import FewShotRCNN
+from .roi_heads import (
+    DictionaryRes5ROIHeads,
+    DictionaryROIHeads,
+    FewShotRes5ROIHeads,
+    FewShotROIHeads,
+)
+from .short_fpn import build_short_fpn_backbone
+
+__all__ = [
+    "DictionaryROIHeads",
+    "DictionaryRes5ROIHeads",
+    "FactoredRPNHead",
+    "FewShotOutputLayers",
+    "FewShotRCNN",
+    "FewShotROIHeads",
+    "FewShotRes5ROIHeads",
+    "LinearEndBoxHead",
+    "SVDBackbone",
+    "build_detector",
+    "build_short_fpn_backbone",
+    "build_svd_backbone",
+]
