@@ -1,0 +1,43 @@
+"""The ``svdfsod`` command. Each subcommand imports what it needs only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..errors import UserError
+from . import data, demo, train
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="svdfsod", description="Few-shot object detection with SVD-Dictionary enhancement."
+    )
+    parser.add_argument("--version", action="version", version=f"svdfsod {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (train, demo, data):
+        command.add_parser(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    try:
+        args.run(args)
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except ModuleNotFoundError as error:
+        if error.name != "detectron2":
+            raise
+        print(
+            "error: Detectron2 is not installed. Get it with `conda install -c conda-forge "
+            "detectron2`, or with `pip install --no-build-isolation "
+            "git+https://github.com/facebookresearch/detectron2.git`.",
+            file=sys.stderr,
+        )
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,9 @@
+"""Training and evaluation runs, checkpoints and weights."""
+
+from .checkpoints import read_checkpoint
+from .predictor import Predictor
+from .run import evaluate, train
+from .surgery import load_weights
+from .trainer import Trainer
+
+__all__ = ["Predictor", "Trainer", "evaluate", "load_weights", "read_checkpoint", "train"]

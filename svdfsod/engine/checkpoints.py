@@ -1,0 +1,70 @@
+"""The checkpoint format: tensors and plain values only, so that loading runs no code."""
+
+import hashlib
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import UserError
+from ..files import atomic_write
+
+FORMAT, VERSION = "svdfsod-checkpoint", 1
+
+Checkpoint = dict[str, Any]  # docs/formats.md lists the fields
+
+
+def write_checkpoint(path: Path, fields: Checkpoint) -> None:
+    try:
+        with atomic_write(path) as file:
+            torch.save({"format": FORMAT, "version": VERSION, **fields}, file)
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"cannot write {path}; is the disk full? ({error})") from error
+
+
+def read_torch_file(path: str | Path) -> dict[str, Any]:
+    """Any dict that ``torch.save`` wrote. If it is our checkpoint, its version is checked."""
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except FileNotFoundError as error:
+        raise UserError(f"the checkpoint {path} does not exist") from error
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{path} is no checkpoint, or holds objects that could run code on loading. "
+            "Only tensors and plain values are read."
+        ) from error
+    except Exception as error:  # a damaged file can raise nearly anything
+        raise UserError(f"{path} is damaged, or is no PyTorch checkpoint") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds a {type(content).__name__}, not a checkpoint")
+    if is_ours(content) and content.get("version") != VERSION:
+        raise UserError(f"{path} has format version {content.get('version')}: upgrade svdfsod")
+    return content
+
+
+def is_ours(content: Mapping[str, Any]) -> bool:
+    return content.get("format") == FORMAT
+
+
+def read_checkpoint(path: str | Path) -> Checkpoint:
+    """A checkpoint that svdfsod wrote."""
+    content = read_torch_file(path)
+    if not is_ours(content):
+        raise UserError(f"{path} was not written by svdfsod, so it has no config or class names")
+    return content
+
+
+def state_digest(state: Mapping[str, Tensor]) -> str:
+    """A hash of the weights alone, whatever else their file holds."""
+    digest = hashlib.sha256()
+    for key in sorted(state):
+        digest.update(key.encode())
+        digest.update(state[key].detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def non_finite(state: Mapping[str, Tensor]) -> list[str]:
+    return [key for key, tensor in state.items() if not tensor.isfinite().all()]

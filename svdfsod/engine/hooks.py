@@ -1,0 +1,76 @@
+"""What happens around the training step: checkpoints, progress and evaluation."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from detectron2.engine import HookBase
+
+from .checkpoints import Checkpoint
+from .logs import progress
+from .results import Scores
+from .run_folder import FINAL, RunFolder
+
+_SECONDS_AT_RISK = 300
+
+
+class SaveCheckpoints(HookBase):
+    """Saves every ``period`` steps and at the end.
+
+    A slow device takes hours over a period, so there is also a checkpoint every five minutes,
+    which the next one replaces.
+    """
+
+    def __init__(self, folder: RunFolder, period: int, fields: Checkpoint) -> None:
+        self.folder, self.period, self.fields = folder, period, fields
+        self._interim: Path | None = None
+
+    def before_train(self) -> None:
+        self._saved_at = time.monotonic()
+
+    def after_step(self) -> None:
+        done, now = self.trainer.iter + 1, time.monotonic()
+        is_last = done == self.trainer.max_iter
+        is_kept = is_last or done % self.period == 0
+        if is_kept or now - self._saved_at > _SECONDS_AT_RISK:
+            self.fields["training"]["seconds"] += now - self._saved_at
+            name = FINAL if is_last else f"model_{done - 1:07d}.pth"
+            path = self.folder.save(name, self.fields | self.trainer.snapshot())
+            if self._interim is not None:
+                self._interim.unlink(missing_ok=True)
+            self._interim, self._saved_at = None if is_kept else path, now
+
+
+class ShowProgress(HookBase):
+    def before_train(self) -> None:
+        self._stack = ExitStack()
+        self._step = self._stack.enter_context(
+            progress("train", self.trainer.max_iter, self.trainer.start_iter)
+        )
+
+    def after_step(self) -> None:
+        history = self.trainer.storage.history
+        self._step(
+            "  ".join(
+                f"{name.removeprefix('loss_')} {history(name).avg(20):.3f}"
+                for name in self.trainer.losses
+            )
+        )
+
+    def after_train(self) -> None:
+        self._stack.close()
+
+
+class Monitor(HookBase):
+    """Logs test figures every ``period`` steps. They select nothing: the result is the last's."""
+
+    def __init__(self, period: int, score: Callable[[], dict[str, Scores]]) -> None:
+        self.period, self.score = period, score
+
+    def after_step(self) -> None:
+        done = self.trainer.iter + 1
+        if self.period > 0 and done % self.period == 0 and done < self.trainer.max_iter:
+            for name, scores in self.score().items():
+                means = {f"{name}/{k}": v for k, v in scores["means"].items() if v is not None}
+                self.trainer.storage.put_scalars(**means, smoothing_hint=False)

@@ -1,0 +1,86 @@
+"""What a config would do, in words: the output of ``--dry-run``."""
+
+import warnings
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.structures import Boxes, Instances
+from detectron2.utils.events import EventStorage
+from torch import nn
+
+from ..data import describe
+from ..modeling import build_detector
+
+
+def dry_run(cfg: CfgNode) -> str:
+    """The resolved data, schedule, losses and trainable parts. It reads no data or weights."""
+    cfg = cfg.clone()
+    cfg.defrost()
+    cfg.MODEL.DEVICE = "cpu"
+    cfg.FEWSHOT.CACHE_GB = 0.0
+    model = build_detector(cfg)
+    dataset = describe((cfg.DATASETS.TRAIN + cfg.DATASETS.TEST)[0])
+    origin = f" ({dataset.shot_origin} shots)" if dataset.shot_origin else ""
+    lines = {
+        "Stage": cfg.FEWSHOT.STAGE,
+        "Train on": ", ".join(cfg.DATASETS.TRAIN) + origin,
+        "Test on": ", ".join(cfg.DATASETS.TEST),
+        "Classes": f"{len(dataset.classes) - len(dataset.novel)} base, {len(dataset.novel)} novel",
+        "Weights": " + ".join(filter(None, (cfg.MODEL.WEIGHTS, cfg.FEWSHOT.NOVEL_WEIGHTS))),
+        "Schedule": describe_schedule(cfg),
+        "Losses": ", ".join(_loss_names(cfg, model)),
+        "Trains": describe_trainable(model),
+        "Output": cfg.OUTPUT_DIR,
+    }
+    return "\n".join(f"{title + ':':<10}{text or 'none'}" for title, text in lines.items())
+
+
+def describe_schedule(cfg: CfgNode) -> str:
+    solver, contrastive = cfg.SOLVER, cfg.MODEL.CONTRASTIVE
+    decay = solver.LR_SCHEDULER_NAME
+    if decay == "WarmupMultiStepLR":
+        decay = f"x{solver.GAMMA} at {list(solver.STEPS)}" if solver.STEPS else "no decay"
+    text = (
+        f"{solver.MAX_ITER} steps of {solver.IMS_PER_BATCH} images in micro-batches of "
+        f"{solver.IMS_PER_MICRO_BATCH}; rate {solver.BASE_LR}, {decay}, "
+        f"warm-up {solver.WARMUP_ITERS}"
+    )
+    if contrastive.WEIGHT:
+        text += (
+            f"; contrastive weight {contrastive.WEIGHT} at IoU {contrastive.MIN_IOU}, "
+            f"halved at {list(contrastive.HALVE_AT)}"
+        )
+    return text
+
+
+def trainable_parts(module: nn.Module, prefix: str = "") -> list[str]:
+    """The largest submodules whose parameters all learn."""
+    parts = [prefix + name for name, p in module.named_parameters(recurse=False) if p.requires_grad]
+    for name, child in module.named_children():
+        learns = {parameter.requires_grad for parameter in child.parameters()}
+        parts += [prefix + name] if learns == {True} else trainable_parts(child, f"{prefix}{name}.")
+    return parts
+
+
+def describe_trainable(model: nn.Module) -> str:
+    count = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    total = sum(p.numel() for p in model.parameters())
+    return f"{', '.join(trainable_parts(model))} ({count:,} of {total:,} parameters)"
+
+
+def _loss_names(cfg: CfgNode, model: nn.Module) -> list[str]:
+    """From a real forward pass over one small image, so that the list cannot go stale."""
+    if cfg.MODEL.MASK_ON or cfg.MODEL.KEYPOINT_ON:
+        return ["not listed for models with masks or keypoints"]
+    image = torch.rand(len(cfg.MODEL.PIXEL_MEAN), 64, 64) * 255
+    instances = Instances(
+        (64, 64), gt_boxes=Boxes(torch.tensor([[8.0, 8, 48, 48]])), gt_classes=torch.tensor([0])
+    )
+    pyramid = [image] * len(cfg.MODEL.MPSR.SIZES)
+    inputs = {"image": image, "instances": instances, "pyramid": pyramid, "pyramid_class": 0}
+    for parameter in model.parameters():
+        if parameter.dim() > 1:
+            parameter.data.zero_()  # a deep net with random weights overflows
+    with EventStorage(1), torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return list(model.train()([inputs]))

@@ -1,0 +1,1 @@
+"""Whole experiments, and pictures of their results."""

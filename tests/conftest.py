@@ -1,0 +1,84 @@
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from detectron2.utils.events import EventStorage
+from helpers import SHRINK, config, write_msra_pickle
+from hypothesis import settings
+
+from svdfsod.data.scenes import ensure_scenes
+from svdfsod.engine import train
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def storage():
+    with EventStorage() as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("SVDFSOD_TEST_DATA"):
+        pytest.skip("SVDFSOD_TEST_DATA is not set: see docs/development.md")
+    return Path(os.environ["SVDFSOD_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def voc_annotations(real_data, tmp_path_factory):
+    """A data root with all of VOC's annotations and 200 published lists, and no photos."""
+    root = tmp_path_factory.mktemp("voc")
+    with tarfile.open(real_data / "voc_annotations_and_shots.tar.xz") as archive:
+        archive.extractall(root, filter="data")
+    return root
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """Overrides that find the generated scenes, and stay on the CPU."""
+    root = ensure_scenes(tmp_path_factory.mktemp("data") / "scenes").parent
+    return {"FEWSHOT.DATA_ROOT": str(root), "MODEL.DEVICE": "cpu"}
+
+
+@pytest.fixture(scope="session")
+def quick(scenes):
+    """Overrides for a run of a few steps on the scenes."""
+    return scenes | {
+        "SOLVER.MAX_ITER": 6,
+        "SOLVER.IMS_PER_MICRO_BATCH": 2,
+        "INPUT.MIN_SIZE_TRAIN": (64, 80),
+        "INPUT.MIN_SIZE_TEST": 48,
+    }
+
+
+@pytest.fixture(scope="session")
+def base_run(quick, tmp_path_factory):
+    """The folder of a finished base run. Tests must not write in it."""
+    folder = tmp_path_factory.mktemp("base")
+    train(config("scenes/demo_base", quick, {"OUTPUT_DIR": folder}))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def imagenet_pickle(tmp_path_factory):
+    path = tmp_path_factory.mktemp("weights") / "R-50.pkl"
+    return write_msra_pickle(path, config("voc/tfa_fc_base", SHRINK))
+
+
+@pytest.fixture(scope="session")
+def hub_resnet():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download("timm/resnet18.tv_in1k", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"the Hugging Face hub cannot be reached: {error}")
