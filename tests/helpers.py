@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from detectron2.modeling import build_resnet_backbone
 from detectron2.layers import ShapeSpec
+from detectron2.modeling import build_resnet_backbone
 from detectron2.structures import Boxes, Instances
 
 from svdfsod import load_config
@@ -61,9 +61,9 @@ def arguments(recipe, *settings):
     return ["--config-file", f"configs/{recipe}.yaml", *map(str, pairs(merged))]
 
 
-def run(command, **options):
+def run(command, env=None, **options):
     """Runs a command with one thread, and captures what it says."""
-    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=600, **options)
 
 

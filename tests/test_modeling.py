@@ -92,6 +92,7 @@ def test_the_head_is_equations_3_to_6(preset, storage):
     losses = heads._forward_box(features, proposals)
     kl = F.kl_div(y_rep.log_softmax(1), y.softmax(1), reduction="batchmean")
     torch.testing.assert_close(losses["loss_cls"], F.cross_entropy(y, torch.tensor([0, 0, 1])))
+    assert kl > 0.01
     torch.testing.assert_close(losses["loss_kl"], 0.5 * kl)
     assert {key[:2] for key in features if key.endswith("/D")} - {"p6"} == set(levels)
 

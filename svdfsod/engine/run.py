@@ -49,7 +49,7 @@ def train(cfg: CfgNode, resume: bool = False) -> Result | None:
             cfg.SEED = comm.all_gather(secrets.randbelow(2**31))[0]
         datasets = [_load(cfg, name, train=True) for name in cfg.DATASETS.TRAIN]
         evaluators = _evaluators(cfg)
-        model = _build(cfg)
+        model = build_seeded(cfg)
         fields = _checkpoint_fields(cfg, model, datasets, resumed)
         trainer = Trainer(cfg, model, [r for data in datasets for r in data.records], resumed)
         del resumed
@@ -102,7 +102,7 @@ def evaluate(cfg: CfgNode, resume: bool = False) -> Result | None:
         if resume and (newest := folder.newest_checkpoint()):
             cfg.MODEL.WEIGHTS = str(newest)
         evaluators = _evaluators(cfg)
-        model = _build(cfg)
+        model = build_seeded(cfg)
         weights, _ = load_weights(model, cfg, evaluators[0].dataset, training=False)
         if comm.is_main_process():
             folder = RunFolder(folder.new_evaluation())
@@ -119,7 +119,8 @@ def _evaluators(cfg: CfgNode) -> list[FewShotEvaluator]:
     return [FewShotEvaluator(_load(cfg, name, train=False)) for name in cfg.DATASETS.TEST]
 
 
-def _build(cfg: CfgNode) -> nn.Module:
+def build_seeded(cfg: CfgNode) -> nn.Module:
+    """The detector, with the random weights that ``SEED`` gives in every process."""
     torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
     torch.manual_seed(derive_seed(cfg.SEED, "weights"))
     return build_detector(cfg)

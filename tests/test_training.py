@@ -1,0 +1,318 @@
+"""Whole runs: nothing lost, and nothing silently wrong."""
+
+import json
+import logging
+import math
+import os
+import pty
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from filelock import FileLock
+from helpers import ROOT, TRAIN_NET, arguments, changed_keys, config, final_weights, run
+
+from svdfsod import load_config
+from svdfsod.engine import Predictor, Trainer, evaluate, hooks, read_checkpoint, train
+from svdfsod.engine.checkpoints import write_checkpoint
+from svdfsod.engine.trainer import build_optimizer
+from svdfsod.errors import UserError
+from svdfsod.modeling import build_detector
+
+BASE = "scenes/demo_base"
+NO_TEST = {"DATASETS.TEST": ()}
+
+
+def snapshot(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def logged_steps(folder):
+    return [json.loads(x)["iteration"] for x in (folder / "metrics.json").read_text().splitlines()]
+
+
+def before_step(monkeypatch, step, action):
+    original = Trainer.run_step
+
+    def run_step(trainer):
+        if trainer.iter + 1 == step:
+            action(trainer)
+        original(trainer)
+
+    monkeypatch.setattr(Trainer, "run_step", run_step)
+
+
+def interrupt(trainer):
+    raise KeyboardInterrupt
+
+
+def interrupted(cfg, step, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        before_step(patch, step, interrupt)
+        train(cfg)
+
+
+def test_a_run_leaves_a_checkpoint_that_describes_itself(base_run):
+    checkpoint = torch.load(base_run / "model_final.pth", weights_only=True)
+    assert (checkpoint["format"], checkpoint["version"]) == ("svdfsod-checkpoint", 1)
+    assert checkpoint["classes"] == ["ball", "brick", "cross", "diamond", "ring", "tent"]
+    assert checkpoint["config"]["MODEL.SVD.PROPORTION"] == 0.5
+    assert checkpoint["iteration"] == 5 and checkpoint["optimizer"]["state"]
+    assert list(base_run.glob("events.out.tfevents.*"))
+    assert "train 6/6" in (base_run / "log.txt").read_text()
+    result = json.loads((base_run / "results.json").read_text())
+    assert list(result["tests"]["scenes_test_base"]["per_class"]) == checkpoint["classes"]
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "overrides.yaml"])
+def test_the_saved_config_repeats_the_run(base_run, name, tmp_path):
+    train(load_config(base_run / name, ["OUTPUT_DIR", tmp_path, "MODEL.DEVICE", "cpu"]))
+    assert not changed_keys(final_weights(base_run), final_weights(tmp_path))
+
+
+def test_workers_and_monitoring_change_nothing_but_the_seed_does(quick, base_run, tmp_path):
+    same = {"DATALOADER.NUM_WORKERS": 2, "TEST.EVAL_PERIOD": 4, "OUTPUT_DIR": tmp_path / "same"}
+    train(config(BASE, quick, same))
+    assert not changed_keys(final_weights(base_run), final_weights(tmp_path / "same"))
+    assert "scenes_test_base/bAP50" in (tmp_path / "same" / "metrics.json").read_text()
+    train(config(BASE, quick, NO_TEST, {"SEED": 1, "OUTPUT_DIR": tmp_path / "other"}))
+    assert changed_keys(final_weights(base_run), final_weights(tmp_path / "other"))
+
+
+def test_a_run_killed_at_random_moments_resumes_to_the_same_bits(quick, base_run, tmp_path):
+    settings = quick | {
+        "MODEL.WEIGHTS": base_run / "model_final.pth",
+        "MODEL.CLASSIFIER.TYPE": "cosine",
+        "MODEL.CLASSIFIER.DROPOUT": 0.5,
+        "MODEL.CONTRASTIVE.WEIGHT": 0.5,
+        "MODEL.CONTRASTIVE.HALVE_AT": (10,),
+        "SOLVER.MAX_ITER": 80,
+        "SOLVER.CHECKPOINT_PERIOD": 3,
+    }
+
+    def command(folder):
+        where = {"OUTPUT_DIR": tmp_path / folder}
+        return [*TRAIN_NET, "--resume", *arguments("scenes/demo_finetune", settings, where)]
+
+    assert run(command("whole")).returncode == 0
+    folder, rng = tmp_path / "killed", random.Random(0)
+    for _ in range(3):
+        saved = len(list(folder.glob("model_*.pth")))
+        env = os.environ | {"OMP_NUM_THREADS": "1"}
+        with subprocess.Popen(command("killed"), env=env, stderr=subprocess.DEVNULL) as process:
+            while len(list(folder.glob("model_*.pth"))) <= saved and process.poll() is None:
+                time.sleep(0.01)
+            time.sleep(rng.uniform(0, 0.15))
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+    assert "Resuming after step" in run(command("killed")).stderr
+    assert not changed_keys(final_weights(tmp_path / "whole"), final_weights(folder))
+    steps = logged_steps(folder)
+    assert steps == sorted(set(steps)) and steps[-1] == 79
+
+
+@pytest.mark.parametrize("step", [1, 5])
+def test_a_random_seed_is_recorded_and_resumed(quick, step, tmp_path, monkeypatch):
+    settings = quick | NO_TEST | {"SEED": -1, "SOLVER.CHECKPOINT_PERIOD": 2}
+    cfg = config(BASE, settings, {"OUTPUT_DIR": tmp_path / "a"})
+    interrupted(cfg, step, monkeypatch)
+    seed = load_config(tmp_path / "a" / "config.yaml").SEED
+    train(cfg, resume=True)
+    train(config(BASE, settings, {"SEED": seed, "OUTPUT_DIR": tmp_path / "b"}))
+    assert seed >= 0
+    assert not changed_keys(final_weights(tmp_path / "a"), final_weights(tmp_path / "b"))
+
+
+def test_a_slow_run_keeps_one_checkpoint_between_periods(quick, tmp_path, monkeypatch):
+    monkeypatch.setattr(hooks, "_SECONDS_AT_RISK", -1)
+    settings = {"SOLVER.CHECKPOINT_PERIOD": 2, "OUTPUT_DIR": tmp_path}
+    interrupted(config(BASE, quick, NO_TEST, settings), 6, monkeypatch)
+    assert sorted(path.stem[-1] for path in tmp_path.glob("*.pth")) == ["1", "3", "4"]
+
+
+def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
+    path = tmp_path / "model_final.pth"
+    write_checkpoint(path, {"iteration": 1})
+
+    def fail(content, file):
+        file.write(b"half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(torch, "save", fail)
+    with pytest.raises(UserError, match="disk full"):
+        write_checkpoint(path, {"iteration": 2})
+    assert read_checkpoint(path)["iteration"] == 1 and os.listdir(tmp_path) == [path.name]
+
+
+def test_a_used_folder_is_never_overwritten(quick, base_run, tmp_path):
+    folder = shutil.copytree(base_run, tmp_path / "run")
+    before, where = snapshot(folder), {"OUTPUT_DIR": folder}
+    with pytest.raises(UserError, match="already holds a run"):
+        train(config(BASE, quick, where))
+    with pytest.raises(UserError, match=r"SOLVER\.BASE_LR was 0\.01, and is now 0\.5"):
+        train(config(BASE, quick, where, {"SOLVER.BASE_LR": 0.5}), resume=True)
+    with pytest.raises(UserError, match=r"cannot be resumed"):
+        train(config("scenes/demo_finetune", quick, where), resume=True)
+    result = train(config(BASE, quick, where), resume=True)
+    assert result == json.loads(before["results.json"]) and snapshot(folder) == before
+
+    for number in (1, 2):
+        assert evaluate(config(BASE, quick, where), resume=True)["tests"] == result["tests"]
+        shutil.copy(folder / f"eval_{number}" / "results.json", tmp_path)
+    assert (folder / "results.json").read_bytes() == before["results.json"]
+
+
+def test_foreign_and_busy_folders_are_refused(quick, tmp_path):
+    cfg = config(BASE, quick, NO_TEST, {"OUTPUT_DIR": tmp_path})
+    with FileLock(tmp_path / ".lock"), pytest.raises(UserError, match="another run"):
+        train(cfg)
+    torch.save({"model": {}, "iteration": 3}, tmp_path / "model_final.pth")
+    with pytest.raises(UserError, match="not written by svdfsod"):
+        train(cfg, resume=True)
+
+
+def test_resuming_on_changed_data_is_refused(quick, tmp_path, monkeypatch):
+    shutil.copytree(quick["FEWSHOT.DATA_ROOT"] + "/scenes", tmp_path / "scenes")
+    where = {"FEWSHOT.DATA_ROOT": tmp_path, "OUTPUT_DIR": tmp_path / "run"}
+    cfg = config(BASE, quick, NO_TEST, where, {"SOLVER.CHECKPOINT_PERIOD": 1})
+    interrupted(cfg, 2, monkeypatch)
+    (tmp_path / "scenes/ImageSets/Main/train.txt").write_text("train_0001\n")
+    with pytest.raises(UserError, match="training data have changed"):
+        train(cfg, resume=True)
+
+
+def poison_gradient(trainer):
+    codewords = trainer.model.roi_heads.dictionary.codebook.codewords
+    codewords.register_hook(lambda gradient: gradient * math.nan)
+
+
+@pytest.mark.parametrize(
+    ("poison", "named"),
+    [
+        (poison_gradient, "the gradient of roi_heads.dictionary.codebook.codewords"),
+        (lambda t: t.model.roi_heads.box_predictor.cls_score.bias.data.fill_(math.nan), "loss_cls"),
+        (lambda t: t.model.backbone.fpn_output3.bias.data.fill_(math.inf), "the RPN's output"),
+        (lambda t: t.optimizer.param_groups[0].update(lr=math.inf), "backbone"),
+    ],
+)
+def test_a_non_finite_last_step_stops_the_run(quick, poison, named, tmp_path, monkeypatch):
+    before_step(monkeypatch, 6, poison)
+    cfg = config(BASE, quick, NO_TEST, {"OUTPUT_DIR": tmp_path, "SOLVER.CHECKPOINT_PERIOD": 2})
+    with pytest.raises(UserError, match=f"step 6: .*{named}.*model_0000003.pth"):
+        train(cfg)
+    assert not (tmp_path / "model_final.pth").exists()
+    kept = read_checkpoint(tmp_path / "model_0000003.pth")["model"]
+    assert all(tensor.isfinite().all() for tensor in kept.values())
+
+
+def test_mixed_precision_trains(quick, base_run, tmp_path):
+    train(config(BASE, quick, NO_TEST, {"SOLVER.AMP.ENABLED": True, "OUTPUT_DIR": tmp_path}))
+    exact, mixed = final_weights(base_run), final_weights(tmp_path)
+    assert changed_keys(exact, mixed)
+    torch.testing.assert_close(mixed, exact, atol=0.05, rtol=0)
+
+
+def test_the_codebook_has_its_own_weight_decay():
+    cfg = config(BASE, {"MODEL.DICTIONARY.CODEWORD_DECAY": 0.25})
+    model = build_detector(cfg)
+    groups = build_optimizer(cfg, model).param_groups
+    decay = {parameter: group["weight_decay"] for group in groups for parameter in group["params"]}
+    dictionary = model.roi_heads.dictionary
+    assert [decay[p] for p in dictionary.codebook.parameters()] == [0.25, 0.0]
+    assert decay[dictionary.projection.weight] == 1e-4
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        [*TRAIN_NET, "--num-gpus", "2"],
+        [
+            *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+            *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+            TRAIN_NET[1],
+        ],
+    ],
+    ids=["num-gpus", "torchrun"],
+)
+def test_two_gloo_ranks_agree_with_one_process(quick, base_run, launcher, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    settings = quick | {
+        "MODEL.WEIGHTS": base_run / "model_final.pth",
+        "MODEL.CLASSIFIER.TYPE": "cosine",
+        "MODEL.CONTRASTIVE.WEIGHT": 0.5,
+        "SOLVER.IMS_PER_BATCH": 8,
+    }
+    recipe = "scenes/demo_finetune"
+    alone = train(config(recipe, settings, {"OUTPUT_DIR": tmp_path / "one"}))
+    done = run([*launcher, *arguments(recipe, settings, {"OUTPUT_DIR": tmp_path / "two"})])
+    assert done.returncode == 0, done.stderr
+    one, two = final_weights(tmp_path / "one"), final_weights(tmp_path / "two")
+    torch.testing.assert_close(two, one, atol=1e-5, rtol=0)
+    together = json.loads((tmp_path / "two" / "results.json").read_text())
+    means = [result["tests"]["scenes_test_all"]["means"] for result in (together, alone)]
+    assert means[0] == pytest.approx(means[1], abs=0.05)
+    assert done.stderr.count("Results on 150 images") == 1
+
+
+def test_several_processes_give_one_message(quick, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    settings = {"SOLVER.IMS_PER_BATCH": 6, "OUTPUT_DIR": tmp_path / "run"}
+    done = run([*TRAIN_NET, "--num-gpus", "2", *arguments(BASE, quick, NO_TEST, settings)])
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stderr.count("2 processes cannot share the 3 micro-batches") == 1
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "message"),
+    [
+        ("voc/cpu_svd_base", {}, "svdfsod data download voc2007"),
+        ("scenes/demo_finetune", {"MODEL.WEIGHTS": "nowhere.pth"}, "nowhere.pth does not exist"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_leaves_nothing(scenes, recipe, settings, message, tmp_path):
+    done = run([*TRAIN_NET, *arguments(recipe, scenes, settings, {"OUTPUT_DIR": tmp_path / "x"})])
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and line.startswith("error: ") and message in line
+    assert not (tmp_path / "x").exists()
+
+
+def test_a_pipe_gets_the_logs_plain_lines_and_nothing_else(quick, tmp_path):
+    done = run([*TRAIN_NET, *arguments(BASE, quick, {"OUTPUT_DIR": tmp_path})])
+    log = (tmp_path / "log.txt").read_text()
+    assert done.returncode == 0 and not done.stdout
+    assert [line for line in done.stderr.splitlines() if line not in log] == []
+    assert "train 6/6" in done.stderr and "\x1b" not in log
+
+
+def test_a_terminal_gets_a_bar_with_the_time_left(quick, tmp_path):
+    import termios
+
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
+    command = [*TRAIN_NET, *arguments(BASE, quick, NO_TEST, {"OUTPUT_DIR": tmp_path})]
+    shown = b""
+    with subprocess.Popen(command, stderr=theirs, cwd=ROOT):
+        os.close(theirs)
+        try:
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+        except OSError:  # the other end has closed
+            os.close(ours)
+    assert b"100%|" in shown and b"6/6, 00:00 left" in shown and b" s each" not in shown
+
+
+def test_a_run_leaves_logging_as_it_found_it(base_run):
+    logger = logging.getLogger("svdfsod")
+    assert logger.propagate and not logger.handlers
+
+
+def test_a_checkpoint_alone_predicts(base_run, scenes):
+    predictor = Predictor(base_run / "model_final.pth", "cpu")
+    found = predictor(scenes["FEWSHOT.DATA_ROOT"] + "/scenes/JPEGImages/test_0000.jpg")
+    assert found.image_size == (128, 128) and len(found) > 0
+    assert found.pred_classes.max() < len(predictor.classes) == 6
