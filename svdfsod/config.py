@@ -44,6 +44,8 @@ def add_svdfsod_config(cfg: CfgNode) -> None:
             "SHOTS": 10,
             "SEED": 0,
             "CELLS": CfgNode({"COLUMNS": (), "ROWS": ()}),
+            "RECIPE": "",
+            "VARIANT": "",
             "STAGE": "base",
             "DATA_RULES": "tfa",
             "FREEZE": (),

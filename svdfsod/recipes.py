@@ -1,7 +1,7 @@
 """From a recipe, a cell of a table and overrides to the config that a run uses."""
 
 from ast import literal_eval
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -13,39 +13,12 @@ from detectron2.config import CfgNode, get_cfg
 from .config import add_svdfsod_config
 from .data import describe, identify, register_dataset
 from .errors import UserError
+from .locations import find_config, recipe_name
+from .settings import (CELL_KEYS, TABLE_KEYS, WEIGHT_KEYS, Settings, differences, flatten, variant_label)
 from .validation import check_config
 
-Settings = dict[str, Any]  # by dotted key
-
-CELL_KEYS = ("FEWSHOT.SPLIT", "FEWSHOT.SHOTS", "FEWSHOT.SEED")
-_TEMPLATE_KEYS = (
-    "DATASETS.TRAIN",
-    "DATASETS.TEST",
-    "MODEL.WEIGHTS",
-    "FEWSHOT.NOVEL_WEIGHTS",
-    "OUTPUT_DIR",
-)
+_TEMPLATE_KEYS = ("DATASETS.TRAIN", "DATASETS.TEST", "OUTPUT_DIR", *WEIGHT_KEYS)
 _SCHEDULE_KEYS = ("SOLVER.STEPS", "SOLVER.WARMUP_ITERS", "MODEL.CONTRASTIVE.HALVE_AT")
-
-
-def shipped_configs() -> Path:
-    """The ``configs`` folder: inside an installed package, or beside it in a checkout."""
-    package = Path(__file__).parent
-    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-
-
-def find_config(name: str | Path) -> Path:
-    """A file, or a shipped recipe by its path in a checkout, such as ``configs/voc/x.yaml``."""
-    path = Path(name).expanduser()
-    shipped = shipped_configs() / path.as_posix().removeprefix("configs/")
-    for candidate in (path, shipped):
-        if candidate.is_file():
-            return candidate
-    known = [p.relative_to(shipped_configs()).as_posix() for p in shipped_configs().rglob("*.yaml")]
-    close = get_close_matches(path.as_posix().removeprefix("configs/"), known, 1)
-    raise UserError(
-        f"the config file {name} does not exist" + "".join(f"; try configs/{c}" for c in close)
-    )
 
 
 def default_config() -> CfgNode:
@@ -80,32 +53,19 @@ def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
     for key, value in (settings | cell | _fill_templates(chosen)).items():
         _set(cfg, key, value)
 
+    cfg.FEWSHOT.RECIPE = cfg.FEWSHOT.RECIPE or recipe_name(path)
+    if "FEWSHOT.VARIANT" not in given:
+        cfg.FEWSHOT.VARIANT = f"{cfg.FEWSHOT.VARIANT} {variant_label(given)}".strip()
     _derive_classes(cfg)
     check_config(cfg)
     return cfg
 
 
-def flatten(node: Mapping[str, Any], prefix: str = "") -> Settings:
-    flat: Settings = {}
-    for key, value in node.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
-
-
-def differences(stored: Settings, current: Settings) -> list[str]:
-    """The keys whose values differ. Detectron2's versions each have some keys of their own."""
-    return [
-        key
-        for key, value in stored.items()
-        if key in current and _as_lists(value) != _as_lists(current[key])
-    ]
-
-
-def _as_lists(value: Any) -> Any:
-    return [_as_lists(item) for item in value] if isinstance(value, list | tuple) else value
+def non_defaults(cfg: CfgNode) -> Settings:
+    """What a resolved config sets. Unlike a full dump, it loads on any Detectron2."""
+    settings, defaults = flatten(cfg), flatten(default_config())
+    changed = [*differences(settings, defaults), *(settings.keys() - defaults.keys())]
+    return {key: settings[key] for key in changed if key not in TABLE_KEYS}
 
 
 def config_from(settings: Settings) -> CfgNode:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, ROI_HEADS_REGISTRY
 
@@ -43,8 +42,6 @@ def _solver(cfg: CfgNode) -> Iterator[str]:
 
 def _model(cfg: CfgNode) -> Iterator[str]:
     model = cfg.MODEL
-    if model.DEVICE.startswith("cuda") and not torch.cuda.is_available():
-        yield "MODEL.DEVICE is cuda, but PyTorch sees no GPU; leave it out, or set it to cpu"
     unknown = [
         f"{key} {name!r} is not registered"
         for key, name, registry in (

@@ -64,7 +64,7 @@ def quick(scenes):
 def base_run(quick, tmp_path_factory):
     """The folder of a finished base run. Tests must not write in it."""
     folder = tmp_path_factory.mktemp("base")
-    train(config("scenes/demo_base", quick, {"OUTPUT_DIR": folder}))
+    train(config("scenes/tiny_svd_base", quick, {"OUTPUT_DIR": folder}))
     return folder
 
 

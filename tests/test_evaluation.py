@@ -147,3 +147,15 @@ def test_recall_of_exactly_three_tenths_misses_that_level_as_in_the_reference():
 def test_a_class_beyond_the_list_is_an_error():
     with pytest.raises(UserError, match="predicts class 3"):
         evaluated(toy("voc07", ["cat"]), [(0, 3, BOX)], [0.9])
+
+
+def test_proposal_recall_reads_the_best_hundred_in_the_images_own_pixels():
+    dataset = toy("voc07", ["cat", "cat", "dog"])
+    evaluator, hit, miss = FewShotEvaluator(dataset), [x * 2 for x in BOX], BOX
+    nothing = Instances((1, 1), pred_boxes=Boxes(torch.zeros(0, 4)), scores=torch.zeros(0))
+    nothing.pred_classes = torch.zeros(0, dtype=torch.int64)
+    for record, boxes in zip(dataset.records, ([miss] * 99 + [hit], [miss] * 100 + [hit], [miss]), strict=True):
+        record |= {"height": 100, "width": 100}
+        proposals = Instances((200, 200), proposal_boxes=Boxes(torch.tensor(boxes)))
+        evaluator.process([record], [{"instances": nothing, "proposals": proposals}])
+    assert [figures["R100"] for figures in evaluator.per_class().values()] == [50, 0, None]

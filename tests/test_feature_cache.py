@@ -87,7 +87,7 @@ def test_a_run_gives_the_same_weights_whatever_the_cache_holds(quick, base_run, 
     settings |= {"SOLVER.MAX_ITER": 20, "DATASETS.TEST": ()}
     for size in (0.0, 0.0002, 1.0):
         where = {"FEWSHOT.CACHE_GB": size, "OUTPUT_DIR": tmp_path / str(size)}
-        train(config("scenes/demo_finetune", quick, settings, where))
+        train(config("scenes/tiny_svd_finetune", quick, settings, where))
         assert not changed_keys(
             final_weights(tmp_path / "0.0"), final_weights(tmp_path / str(size))
         )

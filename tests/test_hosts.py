@@ -107,7 +107,7 @@ def stages(family, method):
     if family == "voc":
         fsce.append((f"fsce{method}_finetune", 1, NARROW))
     else:
-        tfa.insert(0, (f"tfa{method}_novel", 10, PREDICTOR))
+        tfa.insert(0, (f"tfa_fc{method}_novel", 10, PREDICTOR))
     defrcn = [(f"defrcn{x}{method}_finetune", 10, DEFRCN + PREDICTOR) for x in ("", "_novel")]
     variants = ["", "_released", "_only", "_control"] if family == "voc" and method else [""]
     return [

@@ -35,7 +35,7 @@ def test_one_portrait_among_twenty_does_not_fill_a_step():
 
 def test_a_later_start_gives_the_same_views(shots, quick):
     pyramid = {"MODEL.META_ARCHITECTURE": "FewShotRCNN", "MODEL.MPSR.SIZES": (32, 64)}
-    cfg = config("scenes/demo_finetune", quick, pyramid, {"INPUT.CROP.ENABLED": True})
+    cfg = config("scenes/tiny_svd_finetune", quick, pyramid, {"INPUT.CROP.ENABLED": True})
     whole, later = (list(build_train_loader(cfg, shots, start)) for start in (0, 4))
     assert len(whole) == 12
     for a, b in zip(itertools.chain(*whole[8:]), itertools.chain(*later), strict=True):
@@ -49,7 +49,7 @@ def test_a_crop_keeps_an_object(shots, quick):
         "INPUT.CROP.TYPE": "relative",
         "INPUT.CROP.SIZE": [0.1, 0.1],
     }
-    cfg = config("scenes/demo_finetune", quick, crop, {"SOLVER.MAX_ITER": 20})
+    cfg = config("scenes/tiny_svd_finetune", quick, crop, {"SOLVER.MAX_ITER": 20})
     assert {
         len(view["instances"]) for batch in build_train_loader(cfg, shots) for view in batch
     } == {1}
@@ -58,6 +58,6 @@ def test_a_crop_keeps_an_object(shots, quick):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_image_that_vanishes_is_named_and_not_replaced(shots, quick, workers):
     shots[3]["file_name"] = "vanished.jpg"
-    cfg = config("scenes/demo_finetune", quick, {"DATALOADER.NUM_WORKERS": workers})
+    cfg = config("scenes/tiny_svd_finetune", quick, {"DATALOADER.NUM_WORKERS": workers})
     with pytest.raises(UserError, match=r"^cannot load the sample of vanished\.jpg"):
         list(build_train_loader(cfg, shots))

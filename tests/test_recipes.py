@@ -7,7 +7,7 @@ from svdfsod import load_config
 from svdfsod.cli import main
 from svdfsod.engine.plan import dry_run
 from svdfsod.errors import UserError
-from svdfsod.recipes import differences, flatten
+from svdfsod.settings import differences, flatten
 
 VOC_SHOTS = (1, 2, 3, 5, 10)
 CELLS = {
@@ -35,10 +35,7 @@ def test_every_cell_resolves_to_its_own_folder_from_its_base_run(recipe):
     configs = [cell(recipe, *c) for c in cells]
     assert len({cfg.OUTPUT_DIR for cfg in configs}) == len(cells)
     if not is_base:
-        base = recipe.replace("tfa_svd_novel", "tfa_fc_svd_finetune").replace(
-            "tfa_novel", "tfa_fc_finetune"
-        )
-        base = base.replace("_novel", "").replace("_finetune", "_base")
+        base = recipe.rpartition("_")[0] + "_base"
         assert configs[-1].MODEL.WEIGHTS == cell(base, *cells[-1]).OUTPUT_DIR + "/model_final.pth"
         for (_, k), cfg in zip(cells, configs, strict=True):
             assert f"_{k}shot_" in cfg.DATASETS.TRAIN[0] and cfg.FEWSHOT.STAGE == "finetune"
@@ -54,7 +51,7 @@ def test_every_cell_resolves_to_its_own_folder_from_its_base_run(recipe):
 )
 def test_the_method_changes_nothing_else_in_a_recipe(recipe):
     changed = differences(flatten(cell(recipe)), flatten(cell(recipe.replace("_svd", ""))))
-    method = {"MODEL.BACKBONE.NAME", "MODEL.ROI_HEADS.NAME", "OUTPUT_DIR"}
+    method = {"MODEL.BACKBONE.NAME", "MODEL.ROI_HEADS.NAME", "OUTPUT_DIR", "FEWSHOT.RECIPE"}
     assert set(changed) - {"MODEL.WEIGHTS", "FEWSHOT.NOVEL_WEIGHTS", "MODEL.SVD.BACKBONE"} == method
 
 
@@ -129,7 +126,7 @@ def test_voc_fine_tuning_schedules(split):
 @pytest.mark.parametrize(
     ("recipe", "ten", "thirty"),
     [
-        ("tfa_novel", "0.01:  / 2000 / 0", "0.01:  / 6000 / 0"),
+        ("tfa_fc_novel", "0.01:  / 2000 / 0", "0.01:  / 6000 / 0"),
         ("tfa_fc_finetune", "0.001: 144000 / 160000 / 10", "0.001: 216000 / 240000 / 10"),
         ("tfa_cos_finetune", "0.001: 144000 / 160000 / 10", "0.001: 216000 / 240000 / 10"),
         ("fsce_finetune", "0.001: 20000 / 30000 / 200", "0.001: 30000 / 40000 / 200"),
@@ -221,7 +218,7 @@ def test_a_users_file_wins_over_the_table_and_its_data_set_sets_the_cell(encodin
     cfg = load_config(path)
     assert schedule(cfg) == "0.01: 10500 / 12000 / 0"
     assert cfg.DATASETS.TEST == ("voc_2007_test_all2",) and "split2/3shot_seed4" in cfg.OUTPUT_DIR
-    with pytest.raises(UserError, match="FEWSHOT.SHOTS is 5, but DATASETS.TRAIN fixes it at 3"):
+    with pytest.raises(UserError, match=r"FEWSHOT.SHOTS is 5, but DATASETS.TRAIN fixes it at 3"):
         load_config(path, ["FEWSHOT.SHOTS", "5"])
 
 

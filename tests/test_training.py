@@ -24,7 +24,7 @@ from svdfsod.engine.trainer import build_optimizer
 from svdfsod.errors import UserError
 from svdfsod.modeling import build_detector
 
-BASE = "scenes/demo_base"
+BASE = "scenes/tiny_svd_base"
 NO_TEST = {"DATASETS.TEST": ()}
 
 
@@ -97,7 +97,7 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_bits(quick, base_run
 
     def command(folder):
         where = {"OUTPUT_DIR": tmp_path / folder}
-        return [*TRAIN_NET, "--resume", *arguments("scenes/demo_finetune", settings, where)]
+        return [*TRAIN_NET, "--resume", *arguments("scenes/tiny_svd_finetune", settings, where)]
 
     assert run(command("whole")).returncode == 0
     folder, rng = tmp_path / "killed", random.Random(0)
@@ -157,7 +157,7 @@ def test_a_used_folder_is_never_overwritten(quick, base_run, tmp_path):
     with pytest.raises(UserError, match=r"SOLVER\.BASE_LR was 0\.01, and is now 0\.5"):
         train(config(BASE, quick, where, {"SOLVER.BASE_LR": 0.5}), resume=True)
     with pytest.raises(UserError, match=r"cannot be resumed"):
-        train(config("scenes/demo_finetune", quick, where), resume=True)
+        train(config("scenes/tiny_svd_finetune", quick, where), resume=True)
     result = train(config(BASE, quick, where), resume=True)
     assert result == json.loads(before["results.json"]) and snapshot(folder) == before
 
@@ -247,7 +247,7 @@ def test_two_gloo_ranks_agree_with_one_process(quick, base_run, launcher, tmp_pa
         "MODEL.CONTRASTIVE.WEIGHT": 0.5,
         "SOLVER.IMS_PER_BATCH": 8,
     }
-    recipe = "scenes/demo_finetune"
+    recipe = "scenes/tiny_svd_finetune"
     alone = train(config(recipe, settings, {"OUTPUT_DIR": tmp_path / "one"}))
     done = run([*launcher, *arguments(recipe, settings, {"OUTPUT_DIR": tmp_path / "two"})])
     assert done.returncode == 0, done.stderr
@@ -271,7 +271,7 @@ def test_several_processes_give_one_message(quick, tmp_path, monkeypatch):
     ("recipe", "settings", "message"),
     [
         ("voc/cpu_svd_base", {}, "svdfsod data download voc2007"),
-        ("scenes/demo_finetune", {"MODEL.WEIGHTS": "nowhere.pth"}, "nowhere.pth does not exist"),
+        ("scenes/tiny_svd_finetune", {"MODEL.WEIGHTS": "nowhere.pth"}, "nowhere.pth does not exist"),
     ],
 )
 def test_a_mistake_gives_one_line_and_leaves_nothing(scenes, recipe, settings, message, tmp_path):

@@ -17,7 +17,7 @@ from svdfsod.engine import load_weights, read_checkpoint
 from svdfsod.engine.checkpoints import write_checkpoint
 from svdfsod.errors import UserError
 from svdfsod.modeling import build_detector
-from svdfsod.recipes import flatten
+from svdfsod.settings import flatten
 
 CLS, BOX = "roi_heads.box_predictor.cls_score.", "roi_heads.box_predictor.bbox_pred."
 
@@ -43,7 +43,7 @@ def save_ours(path, recipe, settings=None):
 
 def test_coco_rows_follow_class_names_and_a_novel_model_fills_the_rest(tmp_path):
     base, base_classes = save_ours(tmp_path / "base.pth", "coco/tfa_fc_svd_base")
-    novel, novel_classes = save_ours(tmp_path / "novel.pth", "coco/tfa_svd_novel")
+    novel, novel_classes = save_ours(tmp_path / "novel.pth", "coco/tfa_fc_svd_novel")
     settings = {"FEWSHOT.NOVEL_WEIGHTS": tmp_path / "novel.pth"}
     state = loaded("coco/tfa_fc_svd_finetune", tmp_path / "base.pth", settings).state_dict()
     for row, name in enumerate(describe("coco_test_all").classes):
@@ -127,7 +127,7 @@ def test_mismatched_weights_are_refused(recipe, settings, training, message, tmp
 
 def test_a_model_that_saw_ten_shots_cannot_start_a_one_shot_run(tmp_path):
     save_ours(tmp_path / "ten.pth", "voc/tfa_fc_finetune")
-    with pytest.raises(UserError, match="FEWSHOT.SHOTS 10"):
+    with pytest.raises(UserError, match=r"FEWSHOT.SHOTS 10"):
         loaded("voc/tfa_fc_finetune", tmp_path / "ten.pth", {"FEWSHOT.SHOTS": 1})
 
 
@@ -178,7 +178,7 @@ def test_torchvision_weights_name_the_settings_that_they_need(tmp_path):
     reference = torchvision.models.resnet50()
     torch.save(reference.state_dict(), tmp_path / "resnet50.pth")
     depth = {"MODEL.RESNETS.DEPTH": 50, "MODEL.DEVICE": "cpu"}
-    with pytest.raises(UserError, match="INPUT.FORMAT RGB") as caught:
+    with pytest.raises(UserError, match=r"INPUT.FORMAT RGB") as caught:
         loaded("voc/tfa_fc_base", tmp_path / "resnet50.pth", shrink=depth)
     words = shlex.split(str(caught.value).partition("add: ")[2])
     fix = dict(zip(words[::2], words[1::2], strict=True))
@@ -220,6 +220,6 @@ def test_a_later_format_is_refused(base_run, tmp_path):
 
 
 def test_detectron2_reads_our_checkpoints(base_run):
-    model = build_detector(config("scenes/demo_base", {"MODEL.DEVICE": "cpu"}))
+    model = build_detector(config("scenes/tiny_svd_base", {"MODEL.DEVICE": "cpu"}))
     DetectionCheckpointer(model).load(str(base_run / "model_final.pth"))
     assert not changed_keys(final_weights(base_run), model.state_dict())

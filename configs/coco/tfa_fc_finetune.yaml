@@ -1,4 +1,4 @@
-# The second step: run tfa_novel.yaml first, which gives the novel classes' rows.
+# The second step: run tfa_fc_novel.yaml first, which gives the novel classes' rows.
 _BASE_: [../parts/tfa_finetune.yaml, ../parts/coco_shots.yaml]
 MODEL: {WEIGHTS: "output/coco/tfa/base/model_final.pth"}
 FEWSHOT:

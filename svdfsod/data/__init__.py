@@ -1,6 +1,6 @@
 """Readers, class splits, shots and loading."""
 
-from .catalog import describe, identify, load_dataset, register_dataset, register_datasets
+from .catalog import describe, family_name, identify, load_dataset, register_dataset, register_datasets
 from .loading import build_test_loader, build_train_loader
 from .records import Dataset
 
@@ -9,6 +9,7 @@ __all__ = [
     "build_test_loader",
     "build_train_loader",
     "describe",
+    "family_name",
     "identify",
     "load_dataset",
     "register_dataset",

@@ -23,6 +23,12 @@ def identify(name: str) -> DatasetName | None:
     return parse_name(shot_file_dataset(name))
 
 
+def family_name(name: str) -> str:
+    """A data set's name without its split, shots and seed."""
+    parsed = identify(name)
+    return name if parsed is None else f"{parsed.source}_{parsed.subset}"
+
+
 def describe(name: str) -> Dataset:
     """A data set's classes and metric, without its records."""
     parsed = identify(name)

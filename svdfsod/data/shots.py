@@ -6,11 +6,11 @@ from pathlib import Path
 
 from ..errors import UserError, refuse
 from ..files import read_json, write_json
+from ..formats import header, read_stored
 from ..seeding import derive_seed
 from .names import parse_name
 from .records import Record, Shot, is_ignored, objects
 
-FORMAT, VERSION = "svdfsod-shots", 1
 
 
 def draw_shots(records: list[Record], classes: Sequence[str], k: int, seed: int) -> list[Shot]:
@@ -49,7 +49,7 @@ def write_shot_file(path: Path, name: str, shots: list[Shot]) -> None:
         {"class": obj["category"], "image": record["image_id"], "box": obj["bbox"]}
         for record, obj in shots
     ]
-    content = {"format": FORMAT, "version": VERSION, "dataset": name, "shots": entries}
+    content = header("shots") | {"dataset": name, "shots": entries}
     if path.exists() and read_json(path) != content:
         raise UserError(f"{path} exists and holds other shots; it is left as it is")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -58,11 +58,7 @@ def write_shot_file(path: Path, name: str, shots: list[Shot]) -> None:
 
 def read_shot_file(path: Path) -> tuple[str, list[tuple]]:
     """The data set that a shot file stands for, and its (class, image id, box) entries."""
-    content = read_json(path)
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise UserError(f"{path} is not a shot file written by `svdfsod data shots`")
-    if content.get("version") != VERSION:
-        raise UserError(f"{path} has format version {content.get('version')}: upgrade svdfsod")
+    content = read_stored(path, "shots")
     try:
         parsed = parse_name(content["dataset"])
         entries = [

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..files import atomic_write
-
-FORMAT, VERSION = "svdfsod-checkpoint", 1
+from ..formats import has_format, header
 
 Checkpoint = dict[str, Any]  # docs/formats.md lists the fields
 
@@ -20,13 +19,13 @@ Checkpoint = dict[str, Any]  # docs/formats.md lists the fields
 def write_checkpoint(path: Path, fields: Checkpoint) -> None:
     try:
         with atomic_write(path) as file:
-            torch.save({"format": FORMAT, "version": VERSION, **fields}, file)
+            torch.save(header("checkpoint") | fields, file)
     except (OSError, RuntimeError) as error:
         raise UserError(f"cannot write {path}; is the disk full? ({error})") from error
 
 
 def read_torch_file(path: str | Path) -> dict[str, Any]:
-    """Any dict that ``torch.save`` wrote. If it is our checkpoint, its version is checked."""
+    """Any dict that ``torch.save`` wrote."""
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except FileNotFoundError as error:
@@ -40,19 +39,13 @@ def read_torch_file(path: str | Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged, or is no PyTorch checkpoint") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} holds a {type(content).__name__}, not a checkpoint")
-    if is_ours(content) and content.get("version") != VERSION:
-        raise UserError(f"{path} has format version {content.get('version')}: upgrade svdfsod")
     return content
-
-
-def is_ours(content: Mapping[str, Any]) -> bool:
-    return content.get("format") == FORMAT
 
 
 def read_checkpoint(path: str | Path) -> Checkpoint:
     """A checkpoint that svdfsod wrote."""
     content = read_torch_file(path)
-    if not is_ours(content):
+    if not has_format(content, "checkpoint", path):
         raise UserError(f"{path} was not written by svdfsod, so it has no config or class names")
     return content
 

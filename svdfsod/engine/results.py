@@ -1,6 +1,8 @@
 """Scoring a model on the test sets, and the result file."""
 
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,14 +14,13 @@ from detectron2.utils import comm
 from tabulate import tabulate
 from torch import nn
 
-from ..data import build_test_loader
-from ..errors import UserError
+from ..data import build_test_loader, family_name
 from ..evaluation import FewShotEvaluator, summarise
-from ..files import read_json, write_json
-from ..recipes import flatten
+from ..files import write_json
+from ..formats import header, read_stored
+from ..settings import flatten
 from .logs import logger, progress
 
-FORMAT, VERSION = "svdfsod-result", 1
 
 Scores = dict[str, Any]  # of one test set; docs/formats.md lists the fields
 Result = dict[str, Any]
@@ -32,7 +33,12 @@ def score(cfg: CfgNode, model: nn.Module, evaluators: list[FewShotEvaluator]) ->
         dataset = evaluator.dataset
         share = dataset.records[comm.get_rank() :: comm.get_world_size()]
         evaluator.reset()
-        with inference_context(model), torch.no_grad(), progress("test", len(share)) as step:
+        with (
+            inference_context(model),
+            torch.no_grad(),
+            _with_proposals(model),
+            progress("test", len(share)) as step,
+        ):
             for inputs in build_test_loader(cfg, share):
                 evaluator.process(inputs, model(inputs))
                 step("")
@@ -47,6 +53,26 @@ def score(cfg: CfgNode, model: nn.Module, evaluators: list[FewShotEvaluator]) ->
             }
             logger.info(format_scores(dataset.name, scores[dataset.name]))
     return scores
+
+
+@contextmanager
+def _with_proposals(model: nn.Module) -> Iterator[None]:
+    """Has a two-stage detector put its ``proposals`` beside its ``instances``."""
+    rpn = getattr(model, "proposal_generator", None)
+    if rpn is None:
+        yield
+        return
+    latest: list = []
+
+    def attach(module: nn.Module, inputs: tuple, outputs: list[dict]) -> None:
+        for output, proposals in zip(outputs, latest.pop(), strict=True):
+            output["proposals"] = proposals
+
+    with (
+        rpn.register_forward_hook(lambda module, inputs, outputs: latest.append(outputs[0])),
+        model.register_forward_hook(attach),
+    ):
+        yield
 
 
 def format_scores(name: str, scores: Scores) -> str:
@@ -65,6 +91,17 @@ def format_scores(name: str, scores: Scores) -> str:
     return f"Results on {scores['images']} images\n{text}"
 
 
+def _protocol(test_set: str, training: Any) -> str:
+    """What two figures must share, split and shots aside, to be comparable."""
+    if training is None:
+        return f"trained elsewhere, tested on {family_name(test_set)}"
+    origin = f"{training['shot_origin']} shots of " if training["shot_origin"] else ""
+    return (
+        f"{origin}{' and '.join(training['families'])} under {training['data_rules']} rules, "
+        f"tested on {family_name(test_set)}"
+    )
+
+
 def write_result(
     path: Path, cfg: CfgNode, scores: dict[str, Scores], training: Any, seconds: float
 ) -> Result:
@@ -74,9 +111,11 @@ def write_result(
     write_json(
         path,
         {
-            "format": FORMAT,
-            "version": VERSION,
-            "tests": scores,
+            **header("result"),
+            "tests": {
+                name: fields | {"protocol": _protocol(name, training)}
+                for name, fields in scores.items()
+            },
             "training": training,
             "test_seconds": seconds,
             "versions": versions | {"python": platform.python_version()},
@@ -84,13 +123,6 @@ def write_result(
         },
     )
     logger.info("Wrote %s", path)
-    return read_result(path)
+    return read_stored(path, "result")
 
 
-def read_result(path: Path) -> Result:
-    content = read_json(path)
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise UserError(f"{path} is not a result that svdfsod wrote")
-    if content.get("version") != VERSION:
-        raise UserError(f"{path} has format version {content.get('version')}: upgrade svdfsod")
-    return content

@@ -14,19 +14,20 @@ from detectron2.utils import comm
 from detectron2.utils.events import JSONWriter, TensorboardXWriter
 from torch import nn
 
-from ..data import Dataset, load_dataset
+from ..data import Dataset, family_name, load_dataset
 from ..data.records import objects
 from ..data.shots import shot_file_dataset, write_shot_file
 from ..errors import UserError
 from ..evaluation import FewShotEvaluator
+from ..formats import read_stored
 from ..modeling import build_detector
-from ..recipes import flatten
 from ..seeding import derive_seed
+from ..settings import flatten
 from .checkpoints import Checkpoint
 from .hooks import Monitor, SaveCheckpoints, ShowProgress
 from .logs import RunLog, logger
 from .plan import describe_schedule, describe_trainable
-from .results import Result, format_scores, read_result, score, write_result
+from .results import Result, format_scores, score, write_result
 from .run_folder import RunFolder
 from .surgery import load_weights
 from .trainer import Diverged, Trainer
@@ -56,7 +57,7 @@ def train(cfg: CfgNode, resume: bool = False) -> Result | None:
 
         results_path = folder.path / "results.json"
         if trainer.start_iter == trainer.max_iter and results_path.exists():
-            result = read_result(results_path)
+            result = read_stored(results_path, "result")
             logger.info("The run in %s is complete", folder.path)
             for name, scores in result["tests"].items():
                 logger.info(format_scores(name, scores))
@@ -121,6 +122,8 @@ def _evaluators(cfg: CfgNode) -> list[FewShotEvaluator]:
 
 def build_seeded(cfg: CfgNode) -> nn.Module:
     """The detector, with the random weights that ``SEED`` gives in every process."""
+    if cfg.MODEL.DEVICE.startswith("cuda") and not torch.cuda.is_available():
+        raise UserError("MODEL.DEVICE is cuda, but PyTorch sees no GPU; leave it out")
     torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
     torch.manual_seed(derive_seed(cfg.SEED, "weights"))
     return build_detector(cfg)
@@ -137,10 +140,11 @@ def _checkpoint_fields(
         if training["data_sha256"] != digest:
             raise UserError(f"the training data have changed since the run in {cfg.OUTPUT_DIR}")
     else:
-        _, weights_digest = load_weights(model, cfg, first, training=True)
+        start, weights_digest = load_weights(model, cfg, first, training=True)
         is_few_shot = first.shot_origin is not None
         training = {
             "datasets": [data.name for data in datasets],
+            "families": [family_name(data.name) for data in datasets],
             "data_sha256": digest,
             "data_rules": cfg.FEWSHOT.DATA_RULES,
             "split": cfg.FEWSHOT.SPLIT,
@@ -148,6 +152,8 @@ def _checkpoint_fields(
             "shot_seed": cfg.FEWSHOT.SEED if is_few_shot else None,
             "shot_origin": first.shot_origin,
             "start_weights_sha256": weights_digest,
+            "start_weights_seed": start.settings.get("SEED") if start else None,
+            "seed": cfg.SEED,
             "seconds": 0.0,
         }
     return {

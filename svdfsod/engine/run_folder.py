@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import yaml
 from detectron2.config import CfgNode
@@ -12,26 +11,12 @@ from filelock import FileLock, Timeout
 
 from ..errors import UserError, refuse
 from ..files import write_text
-from ..recipes import Settings, default_config, differences, flatten, read_settings
+from ..recipes import non_defaults, read_settings
+from ..settings import FREE_KEYS, TABLE_KEYS, Settings, differences, flatten, nest
 from .checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 
 FINAL = "model_final.pth"
 _OUTPUTS = ("config.yaml", "overrides.yaml", "metrics.json", "results.json", "shots.json")
-
-# Settings that say where and how fast a run goes, and not what it computes.
-_FREE_KEYS = {
-    "OUTPUT_DIR",
-    "MODEL.DEVICE",
-    "DATALOADER.NUM_WORKERS",
-    "FEWSHOT.CACHE_GB",
-    "FEWSHOT.DATA_ROOT",
-    "FEWSHOT.CELLS.COLUMNS",
-    "FEWSHOT.CELLS.ROWS",
-    "SOLVER.CHECKPOINT_PERIOD",
-    "TEST.EVAL_PERIOD",
-    "CUDNN_BENCHMARK",
-    "VIS_PERIOD",
-}
 
 
 class RunFolder:
@@ -74,7 +59,7 @@ class RunFolder:
             [
                 f"{key} was {stored[key]!r}, and is now {current[key]!r}"
                 for key in differences(stored, current)
-                if key not in _FREE_KEYS
+                if key not in FREE_KEYS + TABLE_KEYS
             ],
         )
         return checkpoint
@@ -98,7 +83,7 @@ class RunFolder:
                 leftover.unlink()
             if not start_step:
                 write_text(self.path / "config.yaml", cfg.dump())
-                portable = _changed(yaml.safe_load(cfg.dump()), default_config())
+                portable = nest(non_defaults(cfg))
                 write_text(self.path / "overrides.yaml", yaml.safe_dump(portable))
             self._drop_metrics_from(start_step)
             yield
@@ -131,13 +116,3 @@ class RunFolder:
                 return path
 
 
-def _changed(node: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """What differs from the defaults. Unlike a full dump, it loads on any Detectron2."""
-    changed = {}
-    for key, value in node.items():
-        if isinstance(value, dict):
-            if inner := _changed(value, defaults.get(key, {})):
-                changed[key] = inner
-        elif key not in defaults or differences({key: value}, defaults):
-            changed[key] = value
-    return changed

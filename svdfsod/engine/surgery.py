@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..data import Dataset, identify
 from ..errors import UserError, refuse, some
-from ..recipes import CELL_KEYS, differences, flatten
+from ..settings import CELL_KEYS, differences, flatten
 from .checkpoints import state_digest
 from .weight_files import Weights, read_weights
 

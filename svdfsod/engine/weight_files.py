@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ..errors import UserError, some
 from ..files import read_json
-from .checkpoints import Checkpoint, is_ours, non_finite, read_torch_file
+from ..formats import has_format
+from .checkpoints import Checkpoint, non_finite, read_torch_file
 
 HUB = "hf://"
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -53,7 +54,7 @@ def _from_file(source: str) -> Weights:
         )
     reader = {".pkl": _read_pickle, ".safetensors": _read_safetensors}.get(path.suffix)
     content = (reader or read_torch_file)(path)
-    if is_ours(content):
+    if has_format(content, "checkpoint", source):
         return Weights(source, content["model"], settings=content["config"], checkpoint=content)
 
     tensors = content.get("model", content.get("blobs", content))

@@ -13,6 +13,7 @@ from ..data import Dataset, load_dataset
 from ..errors import UserError
 from .boxes import Detections, Truth
 from .coco import coco_metrics
+from .proposals import proposed_objects, recall
 from .voc import voc_metrics
 
 Figures = dict[str, float | None]  # by metric; None where there is no labelled object to find
@@ -29,6 +30,7 @@ class FewShotEvaluator(DatasetEvaluator):
         self.reset()
 
     def reset(self) -> None:
+        self._proposed: list[tuple[int, bool]] = []
         nothing = np.zeros(0, dtype=np.int64)
         self._found = [
             Detections(nothing, nothing, np.zeros(0, np.float32), np.zeros((0, 4), np.float32))
@@ -36,7 +38,9 @@ class FewShotEvaluator(DatasetEvaluator):
 
     def process(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> None:
         for record, output in zip(inputs, outputs, strict=True):
-            instances = output["instances"]
+            instances, index = output["instances"], self._indices[record["image_id"]]
+            if "proposals" in output:
+                self._proposed += proposed_objects(output["proposals"], self.dataset.records[index])
             classes = instances.pred_classes.cpu().numpy()
             if classes.max(initial=0) >= len(self.dataset.classes):
                 raise UserError(
@@ -45,7 +49,7 @@ class FewShotEvaluator(DatasetEvaluator):
                 )
             self._found.append(
                 Detections(
-                    np.full(len(classes), self._indices[record["image_id"]]),
+                    np.full(len(classes), index),
                     classes,
                     instances.scores.float().cpu().numpy(),
                     instances.pred_boxes.tensor.float().cpu().numpy(),
@@ -55,6 +59,7 @@ class FewShotEvaluator(DatasetEvaluator):
     def per_class(self) -> dict[str, Figures]:
         """Each class's figures, in percent. Call it on every process; the main one gets them."""
         gathered = [part for parts in comm.gather(self._found) for part in parts]
+        proposed = [part for parts in comm.gather(self._proposed) for part in parts]
         if not comm.is_main_process():
             return {}
         detections = Detections(*map(np.concatenate, zip(*gathered, strict=True)))
@@ -63,6 +68,8 @@ class FewShotEvaluator(DatasetEvaluator):
             metrics = coco_metrics(detections, truth, len(classes))
         else:
             metrics = voc_metrics(detections, truth, len(classes), self.dataset.metric == "voc07")
+        if proposed:
+            metrics["R100"] = recall(proposed, len(classes))
         return {
             name: {key: None if np.isnan(row[c]) else float(row[c]) for key, row in metrics.items()}
             for c, name in enumerate(classes)

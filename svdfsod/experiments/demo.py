@@ -7,8 +7,9 @@ from ..data import load_dataset
 from ..engine import Predictor, train
 from ..engine.run_folder import FINAL
 from ..files import atomic_write
+from ..locations import shipped_configs
 from ..modeling import SVDBackbone
-from ..recipes import load_config, shipped_configs
+from ..recipes import load_config
 from .pictures import draw_detections, draw_maps, grid
 
 
@@ -19,7 +20,7 @@ def run_demo(output: Path, overrides: Sequence[str] = ()) -> str:
     for stage, title in (("base", "base training"), ("finetune", "fine-tuning")):
         weights = output / "base" / FINAL if stage == "finetune" else ""
         cfg = load_config(
-            shipped_configs() / "scenes" / f"demo_{stage}.yaml",
+            shipped_configs() / "scenes" / f"tiny_svd_{stage}.yaml",
             [
                 *overrides,
                 *("OUTPUT_DIR", output / stage, "MODEL.WEIGHTS", weights),

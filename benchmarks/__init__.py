@@ -1,0 +1,1 @@
+"""Times each fast path beside its plain alternative: ``python -m benchmarks``."""

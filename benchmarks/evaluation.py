@@ -1,0 +1,116 @@
+"""Evaluation on made-up objects and detections, through each evaluator's own interface."""
+
+import contextlib
+import io
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from detectron2.data import MetadataCatalog
+from detectron2.evaluation import DatasetEvaluator, PascalVOCDetectionEvaluator
+from detectron2.structures import Boxes, Instances
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from svdfsod.data import Dataset, describe
+from svdfsod.data.records import annotation, keep_classes, objects
+from svdfsod.evaluation import FewShotEvaluator
+
+from .timing import Case
+
+
+def _made_up(name: str, images: int) -> tuple[Dataset, list[dict]]:
+    """Three objects and twenty detections per image."""
+    rng, like = np.random.default_rng(0), describe(name)
+    records, outputs = [], []
+    for image_id in range(images):
+        corners = rng.integers(1, 200, (3, 2))
+        boxes = np.hstack([corners, corners + rng.integers(30, 200, (3, 2))])
+        labels = rng.integers(len(like.classes), size=3)
+        found = [annotation(like.classes[c], b) for c, b in zip(labels, boxes.tolist(), strict=True)]
+        records.append({"image_id": image_id, "annotations": found})
+        picks = rng.integers(3, size=20)
+        wrong = rng.integers(len(like.classes), size=20)
+        instances = Instances(
+            (500, 500),
+            pred_boxes=Boxes(torch.tensor(boxes[picks] + rng.uniform(-14, 14, (20, 4)))),
+            pred_classes=torch.tensor(np.where(rng.random(20) < 0.5, labels[picks], wrong)),
+            scores=torch.tensor(rng.random(20), dtype=torch.float32),
+        )
+        outputs.append({"instances": instances})
+    records = keep_classes(records, like.classes)
+    return Dataset(name, like.classes, like.novel, like.metric, records=records), outputs
+
+
+def _evaluate(evaluator: DatasetEvaluator, dataset: Dataset, outputs: list[dict]) -> None:
+    evaluator.reset()
+    evaluator.process(dataset.records, outputs)
+    evaluator.evaluate()
+
+
+def _stock_voc_evaluator(dataset: Dataset, folder: Path) -> DatasetEvaluator:
+    for name in ("Annotations", "ImageSets/Main"):
+        (folder / name).mkdir(parents=True)
+    for record in dataset.records:
+        entries = "".join(
+            "<object><name>{}</name><pose/><truncated>0</truncated><difficult>0</difficult>"
+            "<bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox>"
+            "</object>".format(obj["category"], *obj["bbox"])
+            for obj in record["annotations"]
+        )
+        (folder / f"Annotations/{record['image_id']}.xml").write_text(f"<a>{entries}</a>")
+    ids = (str(record["image_id"]) for record in dataset.records)
+    (folder / "ImageSets/Main/test.txt").write_text("\n".join(ids))
+    MetadataCatalog.get(folder.name).set(
+        dirname=str(folder), split="test", year=2007, thing_classes=dataset.classes
+    )
+    return PascalVOCDetectionEvaluator(folder.name)
+
+
+def _three_passes(dataset: Dataset, outputs: list[dict]) -> None:
+    def entry(image_id: int, label: int, box: list[float], **more: float) -> dict:
+        sides = [box[2] - box[0], box[3] - box[1]]
+        common = {"image_id": image_id, "category_id": label, "area": sides[0] * sides[1]}
+        return {"bbox": box[:2] + sides, **common, **more}
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        truth = COCO()
+        truth.dataset = {
+            "info": {},
+            "images": [{"id": record["image_id"]} for record in dataset.records],
+            "categories": [{"id": label} for label in range(len(dataset.classes))],
+            "annotations": [
+                entry(record["image_id"], obj["category_id"], obj["bbox"], id=i, iscrowd=0)
+                for i, (record, obj) in enumerate(objects(dataset.records), 1)
+            ],
+        }
+        truth.createIndex()
+        found = truth.loadRes(
+            [
+                entry(i, label, box, score=score)
+                for i, x in enumerate(output["instances"] for output in outputs)
+                for label, box, score in zip(
+                    x.pred_classes.tolist(), x.pred_boxes.tensor.tolist(), x.scores.tolist(), strict=True
+                )
+            ]
+        )
+        for names in (dataset.classes, set(dataset.classes) - set(dataset.novel), dataset.novel):
+            evaluation = COCOeval(truth, found, "bbox")
+            evaluation.params.catIds = [dataset.classes.index(name) for name in names]
+            evaluation.evaluate()
+            evaluation.accumulate()
+
+
+def cases(device: str) -> Iterator[Case]:
+    for images in (100, 5000):
+        with tempfile.TemporaryDirectory() as scratch:
+            data = _made_up("voc_2007_test_all1", images)
+            stock = _stock_voc_evaluator(data[0], Path(scratch))
+            ours = partial(_evaluate, FewShotEvaluator(data[0]), *data)
+            yield Case(f"VOC, {20 * images:,} detections", ours, partial(_evaluate, stock, *data), 1)
+        data = _made_up("coco_test_all", images)
+        ours = partial(_evaluate, FewShotEvaluator(data[0]), *data)
+        yield Case(f"COCO, {20 * images:,} detections", ours, partial(_three_passes, *data), 1)

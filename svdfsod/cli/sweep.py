@@ -1,0 +1,65 @@
+"""``svdfsod sweep``."""
+
+import argparse
+from pathlib import Path
+
+from ..errors import UserError
+
+
+def add_parser(commands: argparse._SubParsersAction) -> None:
+    summary = "run a whole table, from base training on; run it again to go on"
+    parser = commands.add_parser("sweep", help=summary, description=summary)
+    add = parser.add_argument
+    add("file", metavar="FILE", help="such as configs/sweeps/scenes.yaml")
+    add("--output", metavar="DIR", help="in place of the file's `output` (output/sweeps)")
+    for axis in ("splits", "shots", "seeds"):
+        add(f"--{axis}", nargs="+", type=int, metavar="N", help=f"in place of the file's {axis}")
+    add(
+        "--set",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("KEY", "VALUE"),
+        help="a setting for both stages, or for one as base.KEY or finetune.KEY",
+    )
+    add("--dry-run", action="store_true", help="list the jobs and their steps; needs no data")
+    add(
+        "--executor",
+        choices=("local", "slurm", "submitit-local"),
+        default="local",
+        help="where the jobs run (%(default)s)",
+    )
+    add("--jobs", type=int, default=1, metavar="N", help="jobs at once where there is no GPU (1)")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from ..experiments.sweep.executors import LocalExecutor, SubmititExecutor
+    from ..experiments.sweep.runner import list_steps, run_steps
+    from ..experiments.sweep.spec import cells_of, read_sweep
+    from ..experiments.sweep.steps import plan
+    from ..experiments.tables.collect import MANIFEST
+    from ..experiments.tables.report import write_report
+    from ..locations import find_config
+
+    path = find_config(args.file)
+    sweep = read_sweep(path)
+    for key in ("output", "splits", "shots", "seeds"):
+        setattr(sweep, key, getattr(args, key) or getattr(sweep, key))
+    steps = plan(cells_of(sweep, dict(args.set)))
+    if args.dry_run:
+        print(list_steps(steps))
+        return
+
+    root = Path(sweep.output).expanduser().resolve()
+    manifest = root / f"{path.stem}{MANIFEST}"
+    executor = (
+        LocalExecutor(args.jobs)
+        if args.executor == "local"
+        else SubmititExecutor(root / "jobs" / "submitit", args.executor, sweep.slurm)
+    )
+    failures = run_steps(steps, root, manifest, executor)
+    if any(step.is_done for step in steps if step.cells):
+        print(write_report([manifest], root / path.stem, sweep.metrics, published=sweep.published))
+    if failures:
+        raise UserError("\n  ".join([f"{len(failures)} of {len(steps)} runs failed:", *failures]))

@@ -1,0 +1,1 @@
+"""A whole table's runs, from base training on."""

@@ -1,0 +1,138 @@
+"""The sweep file, and the cells that it asks for."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ...errors import UserError
+from ...files import read_bytes
+from ...locations import find_config, recipe_name
+from ...settings import CELL_KEYS, Settings, flatten, variant_label
+
+
+@dataclass
+class Entry:
+    """One recipe of a sweep: the files ``<recipe>_base.yaml`` and ``<recipe>_finetune.yaml``."""
+
+    recipe: str
+    name: str = ""
+    baseline: str = ""
+    settings: dict = field(default_factory=dict)
+    grid: dict = field(default_factory=dict)
+
+
+@dataclass
+class Sweep:
+    recipes: list
+    shots: list
+    splits: list = field(default_factory=lambda: [1])
+    seeds: list = field(default_factory=lambda: [0])
+    settings: dict = field(default_factory=dict)
+    grid: dict = field(default_factory=dict)
+    metrics: list = field(default_factory=list)
+    published: bool = False
+    output: str = "output/sweeps"
+    slurm: dict = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One fine-tuning run, and the row of the table that it belongs to."""
+
+    finetune_file: Path
+    name: str
+    variant: str
+    baseline: str
+    settings: Settings  # keys may start with "base." or "finetune."
+    split: int
+    shots: int
+    seed: int
+
+    def overrides(self, stage: str) -> Settings:
+        """The settings for the "base" or the "finetune" stage."""
+        shared = {k: v for k, v in self.settings.items() if not k.startswith(("base.", "finetune."))}
+        own = {
+            key.removeprefix(f"{stage}."): value
+            for key, value in self.settings.items()
+            if key.startswith(f"{stage}.")
+        }
+        place = (self.split,) if stage == "base" else (self.split, self.shots, self.seed)
+        return shared | own | dict(zip(CELL_KEYS, place, strict=False))
+
+
+def read_sweep(path: Path) -> Sweep:
+    try:
+        sweep = _build(Sweep, yaml.safe_load(read_bytes(path, 2**20)), path)
+    except yaml.YAMLError as error:
+        raise UserError(f"cannot read the sweep file {path}: {error}") from error
+    sweep.recipes = [
+        _build(Entry, {"recipe": entry} if isinstance(entry, str) else entry, path)
+        for entry in sweep.recipes
+    ]
+    for entry in sweep.recipes:
+        stem = f"{entry.recipe}_finetune.yaml"
+        beside = path.parent / stem
+        entry.recipe = str(beside if beside.is_file() else find_config(stem))
+        entry.name = entry.name or recipe_name(Path(entry.recipe))
+    names = [entry.name for entry in sweep.recipes]
+    for entry in sweep.recipes:
+        if names.count(entry.name) > 1:
+            raise UserError(f"{path} has {entry.name} twice; give one of them another `name`")
+        if entry.baseline not in ("", *names):
+            raise UserError(f"{path}: the baseline {entry.baseline!r} is not one of its recipes")
+    return sweep
+
+
+def _build(kind: Any, content: Any, path: Path) -> Any:
+    """A dataclass from a mapping. A single value may stand for a list of one."""
+    types = {entry.name: entry.type for entry in fields(kind)}
+    if not isinstance(content, dict):
+        raise UserError(f"{path}: expected a mapping with {', '.join(types)}, not {content!r}")
+    values = {}
+    for key, value in content.items():
+        if key not in types:
+            raise UserError(f"{path}: there is no key {key!r}; the keys are {', '.join(types)}")
+        if value is not None:
+            values[key] = _listed(value) if types[key] is list else value
+            if not isinstance(values[key], types[key]):
+                raise UserError(f"{path}: {key} must be a {types[key].__name__}, not {value!r}")
+    if missing := [key for key in ("recipe", "recipes", "shots") if key in types.keys() - values]:
+        raise UserError(f"{path} lacks {' and '.join(missing)}")
+    return kind(**values)
+
+
+def _listed(value: Any) -> list:
+    return value if isinstance(value, list) else [value]
+
+
+def cells_of(sweep: Sweep, overrides: Settings) -> Iterator[Cell]:
+    """``overrides`` come from the command line, and win over the file's settings."""
+    axes = {"splits": sweep.splits, "shots": sweep.shots, "seeds": sweep.seeds}
+    for key, values in axes.items():
+        if not values or any(type(value) is not int or value < 0 for value in values):
+            raise UserError(f"a sweep's {key} must be a list of whole numbers, not {values}")
+    for entry in sweep.recipes:
+        settings = flatten(sweep.settings) | flatten(entry.settings) | overrides
+        grid = {k: _listed(v) for k, v in (flatten(sweep.grid) | flatten(entry.grid)).items()}
+        for key in settings | grid:
+            if key.endswith((*CELL_KEYS, "OUTPUT_DIR")):
+                raise UserError(f"a sweep sets {key} itself, from splits, shots, seeds and output")
+            if key in grid and (key in overrides or not grid[key]):
+                raise UserError(f"{key} is in the grid, so it needs its values there")
+        baseline = entry.baseline or default_baseline(entry.name)
+        for values in itertools.product(*grid.values()):
+            point = dict(zip(grid, values, strict=True))
+            for place in itertools.product(*map(dict.fromkeys, axes.values())):
+                label = (entry.name, variant_label(point), baseline)
+                yield Cell(Path(entry.recipe), *label, settings | point, *place)
+
+
+def default_baseline(name: str) -> str:
+    """``voc/mpsr`` for ``voc/mpsr_svd`` and for its ablations, and nothing for other recipes."""
+    plain = re.sub(r"_svd(_\w+)?$", "", name)
+    return plain if plain != name else ""
