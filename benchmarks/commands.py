@@ -54,4 +54,6 @@ def cases(device: str) -> Iterator[Case]:
     for count in (12, 5000):
         with tempfile.TemporaryDirectory() as scratch:
             _write_results(Path(scratch), count)
-            yield Case(f"svdfsod table, {count:,} results", partial(_run, "table", scratch), None, 3)
+            yield Case(
+                f"svdfsod table, {count:,} results", partial(_run, "table", scratch), None, 3
+            )

@@ -12,7 +12,9 @@ from svdfsod.modeling import build_detector
 from .timing import Case
 
 
-def _step(recipe: str, device: str, size: tuple[int, int], *overrides: object) -> Callable[[], None]:
+def _step(
+    recipe: str, device: str, size: tuple[int, int], *overrides: object
+) -> Callable[[], None]:
     cfg = load_config(f"configs/voc/{recipe}.yaml", ["MODEL.DEVICE", device, *overrides])
     torch.manual_seed(0)
     model = build_detector(cfg)

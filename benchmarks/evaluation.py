@@ -30,7 +30,9 @@ def _made_up(name: str, images: int) -> tuple[Dataset, list[dict]]:
         corners = rng.integers(1, 200, (3, 2))
         boxes = np.hstack([corners, corners + rng.integers(30, 200, (3, 2))])
         labels = rng.integers(len(like.classes), size=3)
-        found = [annotation(like.classes[c], b) for c, b in zip(labels, boxes.tolist(), strict=True)]
+        found = [
+            annotation(like.classes[c], b) for c, b in zip(labels, boxes.tolist(), strict=True)
+        ]
         records.append({"image_id": image_id, "annotations": found})
         picks = rng.integers(3, size=20)
         wrong = rng.integers(len(like.classes), size=20)
@@ -93,7 +95,10 @@ def _three_passes(dataset: Dataset, outputs: list[dict]) -> None:
                 entry(i, label, box, score=score)
                 for i, x in enumerate(output["instances"] for output in outputs)
                 for label, box, score in zip(
-                    x.pred_classes.tolist(), x.pred_boxes.tensor.tolist(), x.scores.tolist(), strict=True
+                    x.pred_classes.tolist(),
+                    x.pred_boxes.tensor.tolist(),
+                    x.scores.tolist(),
+                    strict=True,
                 )
             ]
         )
@@ -110,7 +115,9 @@ def cases(device: str) -> Iterator[Case]:
             data = _made_up("voc_2007_test_all1", images)
             stock = _stock_voc_evaluator(data[0], Path(scratch))
             ours = partial(_evaluate, FewShotEvaluator(data[0]), *data)
-            yield Case(f"VOC, {20 * images:,} detections", ours, partial(_evaluate, stock, *data), 1)
+            yield Case(
+                f"VOC, {20 * images:,} detections", ours, partial(_evaluate, stock, *data), 1
+            )
         data = _made_up("coco_test_all", images)
         ours = partial(_evaluate, FewShotEvaluator(data[0]), *data)
         yield Case(f"COCO, {20 * images:,} detections", ours, partial(_three_passes, *data), 1)

@@ -67,4 +67,6 @@ def cases(device: str) -> Iterator[Case]:
     for z, m, o, d in ((512, 256, 7, 1024), (192, 64, 5, 512)):
         phi = nn.Sequential(nn.Flatten(), nn.Linear(m * o * o, d), nn.ReLU(), nn.Linear(d, d))
         parts = (Remap(m).to(device), leaf(z, m, o, o), leaf(24, m), phi.to(device))
-        yield Case(f"remap, {z} RoIs of {m}", partial(_remap, *parts), partial(_literal_remap, *parts))
+        yield Case(
+            f"remap, {z} RoIs of {m}", partial(_remap, *parts), partial(_literal_remap, *parts)
+        )

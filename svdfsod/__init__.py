@@ -5,12 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .config import add_svdfsod_config
+    from .engine import Predictor
+    from .experiments.predict import predict
     from .recipes import load_config
 
 __version__ = "0.1.0"
-__all__ = ["add_svdfsod_config", "load_config"]
+__all__ = ["Predictor", "add_svdfsod_config", "load_config", "predict"]
 
-_HOMES = {"add_svdfsod_config": ".config", "load_config": ".recipes"}
+_HOMES = {
+    "Predictor": ".engine",
+    "predict": ".experiments.predict",
+    "add_svdfsod_config": ".config",
+    "load_config": ".recipes",
+}
 
 
 def __getattr__(name: str) -> Any:

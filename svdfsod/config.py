@@ -55,6 +55,9 @@ def add_svdfsod_config(cfg: CfgNode) -> None:
             "DATA_ROOT": "",
         }
     )
+    cfg.OWN_DATA = CfgNode(
+        {"TRAIN": "", "TEST": "", "IMAGES": "", "NOVEL_CLASSES": (), "TEST_SHARE": 0.2}
+    )
     register_datasets()
     # iopath 0.1.9 prints a traceback from its unused telemetry when it first opens a file.
     for manager in (PathManager, g_pathmgr):

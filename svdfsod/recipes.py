@@ -1,5 +1,6 @@
 """From a recipe, a cell of a table and overrides to the config that a run uses."""
 
+import re
 from ast import literal_eval
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -11,10 +12,18 @@ import yaml
 from detectron2.config import CfgNode, get_cfg
 
 from .config import add_svdfsod_config
-from .data import describe, identify, register_dataset
+from .data import describe_configured, identify, register_dataset
 from .errors import UserError
 from .locations import find_config, recipe_name
-from .settings import (CELL_KEYS, TABLE_KEYS, WEIGHT_KEYS, Settings, differences, flatten, variant_label)
+from .settings import (
+    CELL_KEYS,
+    TABLE_KEYS,
+    WEIGHT_KEYS,
+    Settings,
+    differences,
+    flatten,
+    variant_label,
+)
 from .validation import check_config
 
 _TEMPLATE_KEYS = ("DATASETS.TRAIN", "DATASETS.TEST", "OUTPUT_DIR", *WEIGHT_KEYS)
@@ -47,10 +56,12 @@ def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
     given = _typed(cfg, dict(zip(overrides[::2], overrides[1::2], strict=True)), "the overrides")
 
     chosen = flatten(cfg) | written | given
+    own = _own_data_settings(chosen, given) if chosen["OWN_DATA.TRAIN"] else {}
+    chosen |= own
     cell = _cell_of_names(chosen, given)
     chosen |= cell
     settings = _stack([_typed(cfg, _table_row(chosen, written | given), str(path)), written, given])
-    for key, value in (settings | cell | _fill_templates(chosen)).items():
+    for key, value in (settings | own | cell | _fill_templates(chosen)).items():
         _set(cfg, key, value)
 
     cfg.FEWSHOT.RECIPE = cfg.FEWSHOT.RECIPE or recipe_name(path)
@@ -130,6 +141,29 @@ def _like(default: Any, value: Any) -> Any:
     return value
 
 
+def _own_data_settings(chosen: Settings, given: Settings) -> Settings:
+    """What turns any recipe to the user's files, and keeps their other objects from background."""
+    train = [str(name) for name in chosen["DATASETS.TRAIN"]]
+    own: Settings = {"FEWSHOT.DATA_RULES": "own"}
+    if not train or not train[0].startswith("own_"):
+        subset, shots = "base", ""
+        if chosen["FEWSHOT.STAGE"] == "finetune":
+            subset = "novel" if train and "_novel" in train[0] else "all"
+            shots = "_{shots}shot_draw{seed}" if chosen["FEWSHOT.SHOTS"] else ""
+        is_tested = chosen["OWN_DATA.TEST"] or chosen["OWN_DATA.TEST_SHARE"]
+        own["DATASETS.TRAIN"] = (f"own_train_{subset}{shots}",)
+        own["DATASETS.TEST"] = (f"own_test_{subset}",) if is_tested else ()
+    for key, stock, ours in (
+        ("MODEL.PROPOSAL_GENERATOR.NAME", "RPN", "IgnoringRPN"),
+        ("MODEL.ROI_HEADS.NAME", "CascadeROIHeads", "FewShotCascadeROIHeads"),
+    ):
+        if chosen[key] == stock:
+            own[key] = ours
+    for key in {"OUTPUT_DIR", *WEIGHT_KEYS} - given.keys():
+        own[key] = re.sub(r"^output/(voc|coco|scenes)/", "output/own/", chosen[key])
+    return own
+
+
 def _cell_of_names(chosen: Settings, given: Settings) -> Settings:
     """The split, shots and seed that ``DATASETS.TRAIN`` spells out, if it is no template."""
     cell: Settings = {}
@@ -195,7 +229,7 @@ def _fill_templates(chosen: Settings) -> Settings:
 
 def _derive_classes(cfg: CfgNode) -> None:
     """Set ``NUM_CLASSES`` from the data. All the data sets must have the same classes."""
-    datasets = [describe(name) for name in cfg.DATASETS.TRAIN + cfg.DATASETS.TEST]
+    datasets = describe_configured(cfg)
     if not datasets:
         raise UserError("the config names no data set in DATASETS.TRAIN or DATASETS.TEST")
     first = datasets[0]

@@ -65,6 +65,7 @@ def variant_label(settings: Settings) -> str:
         f"{key}={_as_lists(value)}"
         for key, value in sorted(settings.items())
         if key.removeprefix("base.").removeprefix("finetune.") not in PER_RUN_KEYS
+        and not key.startswith("OWN_DATA.")
     )
 
 

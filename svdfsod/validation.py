@@ -7,7 +7,7 @@ from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, ROI_HEADS
 
 from .errors import refuse
 from .modeling import FewShotRCNN
-from .modeling.roi_heads import BoxBranch
+from .modeling.box_branch import BoxBranch
 
 
 def check_config(cfg: CfgNode) -> None:
@@ -82,6 +82,7 @@ def _ranges(cfg: CfgNode) -> Iterator[str]:
         ("MODEL.DICTIONARY.NUM_CODEWORDS", cfg.MODEL.DICTIONARY.NUM_CODEWORDS, 1),
         ("MODEL.DICTIONARY.KL_WEIGHT", cfg.MODEL.DICTIONARY.KL_WEIGHT, 0),
         ("MODEL.CONTRASTIVE.WEIGHT", cfg.MODEL.CONTRASTIVE.WEIGHT, 0),
+        ("OWN_DATA.TEST_SHARE", cfg.OWN_DATA.TEST_SHARE, 0),
         ("SOLVER.BASE_LR", cfg.SOLVER.BASE_LR, 0),
         ("SOLVER.CHECKPOINT_PERIOD", cfg.SOLVER.CHECKPOINT_PERIOD, 1),
         ("DATALOADER.NUM_WORKERS", cfg.DATALOADER.NUM_WORKERS, 0),

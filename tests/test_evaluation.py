@@ -154,7 +154,9 @@ def test_proposal_recall_reads_the_best_hundred_in_the_images_own_pixels():
     evaluator, hit, miss = FewShotEvaluator(dataset), [x * 2 for x in BOX], BOX
     nothing = Instances((1, 1), pred_boxes=Boxes(torch.zeros(0, 4)), scores=torch.zeros(0))
     nothing.pred_classes = torch.zeros(0, dtype=torch.int64)
-    for record, boxes in zip(dataset.records, ([miss] * 99 + [hit], [miss] * 100 + [hit], [miss]), strict=True):
+    for record, boxes in zip(
+        dataset.records, ([miss] * 99 + [hit], [miss] * 100 + [hit], [miss]), strict=True
+    ):
         record |= {"height": 100, "width": 100}
         proposals = Instances((200, 200), proposal_boxes=Boxes(torch.tensor(boxes)))
         evaluator.process([record], [{"instances": nothing, "proposals": proposals}])

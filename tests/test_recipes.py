@@ -81,9 +81,10 @@ def test_base_schedules_and_what_both_stages_share(recipe, expected):
         assert (4 if is_mpsr else 16, 2) == (solver.IMS_PER_BATCH, solver.IMS_PER_MICRO_BATCH)
         assert (5e-5 if is_defrcn else 1e-4) == solver.WEIGHT_DECAY
         assert (0 if is_mpsr else 1e-4 if is_defrcn else None) == solver.WEIGHT_DECAY_BIAS
-        assert (
-            (2, 1 / 3) if is_mpsr else (1, 0.001)
-        ) == (solver.BIAS_LR_FACTOR, solver.WARMUP_FACTOR)
+        assert ((2, 1 / 3) if is_mpsr else (1, 0.001)) == (
+            solver.BIAS_LR_FACTOR,
+            solver.WARMUP_FACTOR,
+        )
         assert (101, 2 + is_defrcn) == (cfg.MODEL.RESNETS.DEPTH, cfg.MODEL.BACKBONE.FREEZE_AT)
         assert 7 + is_mpsr == cfg.MODEL.ROI_BOX_HEAD.POOLER_RESOLUTION
         assert not solver.AMP.ENABLED

@@ -73,7 +73,9 @@ def figures(path):
 )
 def test_shipped_sweeps_train_each_distinct_base_once(name, base, novel, cells):
     steps = plan(cells_of(read_sweep(find_config(f"sweeps/{name}.yaml")), {}))
-    assert [step.stage for step in steps] == ["base"] * base + ["novel"] * novel + ["finetune"] * cells
+    assert [step.stage for step in steps] == ["base"] * base + ["novel"] * novel + [
+        "finetune"
+    ] * cells
 
 
 def test_a_dry_run_lists_jobs_and_steps_and_writes_nothing(tmp_path, monkeypatch, capsys):
@@ -111,7 +113,9 @@ def test_only_what_changed_is_run_again(sweep_file, trained, tmp_path):
     assert {(row["variant"], row["n"]) for row in figures(out / "mine.csv")} == {("", "2")}
 
 
-def test_changed_shots_are_run_again_from_a_given_base(sweep_file, trained, scenes, base_run, tmp_path):
+def test_changed_shots_are_run_again_from_a_given_base(
+    sweep_file, trained, scenes, base_run, tmp_path
+):
     draw = ["data", "shots", "scenes_train_all", "--shots", "1", "--seeds", "0", "1"]
     assert main([*draw, "--root", scenes["FEWSHOT.DATA_ROOT"], "--output", str(tmp_path)]) == 0
     first, second = sorted(tmp_path.glob("*.json"))
@@ -130,7 +134,9 @@ def test_failed_cells_are_named_and_do_not_stop_the_others(sweep_file, tmp_path,
     with open(diverged.partition("(log: ")[2][:-1]) as log:
         assert "BASE_LR=1e+30" in diverged and "diverged" in log.read()
     assert report.count("too few objects for 999 shots") == 2
-    assert {row["variant"] for row in figures(tmp_path / "out/mine.csv")} == {"finetune.SOLVER.BASE_LR=0.001"}
+    assert {row["variant"] for row in figures(tmp_path / "out/mine.csv")} == {
+        "finetune.SOLVER.BASE_LR=0.001"
+    }
     assert "Incomplete: 3 runs" in (tmp_path / "out/mine.md").read_text()
 
 
@@ -139,16 +145,24 @@ def test_a_failed_base_run_fails_its_cells_without_running_them(sweep_file, trai
     assert stages(trained) == ["base"] and "not run, as it needs" in capsys.readouterr().err
 
 
-def test_killed_doubled_or_through_submitit_it_gives_the_same_table(sweep_file, tmp_path, monkeypatch):
+def test_killed_doubled_or_through_submitit_it_gives_the_same_table(
+    sweep_file, tmp_path, monkeypatch
+):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    path = sweep_file(seeds=[0, 1], settings={"SOLVER.MAX_ITER": 60, "SOLVER.CHECKPOINT_PERIOD": 10})
+    path = sweep_file(
+        seeds=[0, 1], settings={"SOLVER.MAX_ITER": 60, "SOLVER.CHECKPOINT_PERIOD": 10}
+    )
 
     def start(folder, *flags):
         command = [sys.executable, "-m", "svdfsod", "sweep", path, "--output", tmp_path / folder]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         return subprocess.Popen([*command, *flags], start_new_session=True, **quiet)
 
-    reference, rng, finished = start("submitit", "--executor", "submitit-local"), random.Random(0), {}
+    reference, rng, finished = (
+        start("submitit", "--executor", "submitit-local"),
+        random.Random(0),
+        {},
+    )
     for wanted in ("*base*/model_0*", "*shot*/results.json"):
         process = start("killed")
         while not list(tmp_path.glob(f"killed/runs/{wanted}")):
@@ -157,7 +171,9 @@ def test_killed_doubled_or_through_submitit_it_gives_the_same_table(sweep_file, 
         time.sleep(rng.uniform(0, 0.3))
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-        finished |= {x: x.stat().st_mtime_ns for x in tmp_path.glob("killed/runs/*/model_final.pth")}
+        finished |= {
+            x: x.stat().st_mtime_ns for x in tmp_path.glob("killed/runs/*/model_final.pth")
+        }
     together = [start("killed"), start("killed")]
     assert [process.wait(600) for process in (reference, *together)] == [0, 0, 0]
     assert len(finished) == 2 and finished == {x: x.stat().st_mtime_ns for x in finished}
@@ -177,7 +193,14 @@ def test_the_slurm_script_asks_for_the_resources_and_requeues(tmp_path, monkeypa
     jobs = [Job(tmp_path / f"{i}.yaml", executor.processes(3, 8)) for i in range(3)]
     executor.executor.submit_array(jobs)
     script = (tmp_path / "sbatch.sh").read_text()
-    for line in ("array=0-2", "partition=gpu", "gpus-per-node=4", "time=90", "ntasks-per-node=1", "signal=USR2"):
+    for line in (
+        "array=0-2",
+        "partition=gpu",
+        "gpus-per-node=4",
+        "time=90",
+        "ntasks-per-node=1",
+        "signal=USR2",
+    ):
         assert f"#SBATCH --{line}" in script
     assert f"'{tmp_path}/my jobs'" in script
     assert jobs[0].processes == 4 and jobs[0].checkpoint().function == jobs[0]
@@ -185,10 +208,14 @@ def test_the_slurm_script_asks_for_the_resources_and_requeues(tmp_path, monkeypa
         SubmititExecutor(tmp_path, "slurm", {"partitoin": "gpu"})
 
 
-@pytest.mark.parametrize(("jobs", "expected"), [(6, {"3", "4", "5", "7"}), (2, {"3,4", "5,7"}), (1, {"3,4,5,7"})])
+@pytest.mark.parametrize(
+    ("jobs", "expected"), [(6, {"3", "4", "5", "7"}), (2, {"3,4", "5,7"}), (1, {"3,4,5,7"})]
+)
 def test_all_local_gpus_are_used(jobs, expected, tmp_path, monkeypatch):
     monkeypatch.setattr(executors, "visible_gpus", lambda: ["3", "4", "5", "7"])
-    monkeypatch.setattr(Job, "__call__", lambda job, env: time.sleep(0.1) or env["CUDA_VISIBLE_DEVICES"])
+    monkeypatch.setattr(
+        Job, "__call__", lambda job, env: time.sleep(0.1) or env["CUDA_VISIBLE_DEVICES"]
+    )
     executor = LocalExecutor()
     with executor.submit([Job(tmp_path, executor.processes(jobs, 8))] * jobs) as handles:
         assert {handle.result() for handle in handles} == expected

@@ -67,7 +67,19 @@ def test_the_method_is_paired_with_its_baseline_on_the_same_shots(write, tmp_pat
     write("x/host_svd", 90.0, seed=3)  # no baseline run has these shots
     write("x/host_svd", 50.0, shots=5)
     first, second, single, paired = table(tmp_path)
-    assert list(first) == "recipe variant baseline protocol split shots metric mean low high n".split()
+    assert list(first) == [
+        "recipe",
+        "variant",
+        "baseline",
+        "protocol",
+        "split",
+        "shots",
+        "metric",
+        "mean",
+        "low",
+        "high",
+        "n",
+    ]
     assert bounds(first) == pytest.approx(stats.ttest_1samp(plain, 0).confidence_interval())
     assert (second["n"], single["n"], single["low"]) == ("4", "1", "")
     assert (paired["baseline"], paired["n"]) == ("x/host", "3")
@@ -79,7 +91,11 @@ def test_the_method_is_paired_with_its_baseline_on_the_same_shots(write, tmp_pat
 @pytest.mark.parametrize(
     ("difference", "column", "text"),
     [
-        ({"scores": {"protocol": "generated shots, tested on scenes_test"}}, "protocol", "generated"),
+        (
+            {"scores": {"protocol": "generated shots, tested on scenes_test"}},
+            "protocol",
+            "generated",
+        ),
         ({"scores": {"sha256": "0123456789"}}, "protocol", "other images or labels: 01234567"),
         ({"settings": {"SOLVER.BASE_LR": 0.5}}, "variant", "SOLVER.BASE_LR=0.5"),
     ],
@@ -116,13 +132,20 @@ def test_a_run_counts_once_and_base_checkpoints_are_counted(write, tmp_path):
     assert line.split("|")[2].strip() == "2"
 
 
-@pytest.mark.parametrize(("family", "metric", "shots", "figure"), [("voc", "nAP50", 3, "48.9"), ("coco", "nAP", 30, "16.0")])
+@pytest.mark.parametrize(
+    ("family", "metric", "shots", "figure"),
+    [("voc", "nAP50", 3, "48.9"), ("coco", "nAP", 30, "16.0")],
+)
 def test_published_figures_are_marked_as_quoted(write, family, metric, shots, figure, tmp_path):
     scores = {"protocol": f"tested on {family}_test", "metric": family}
     write(f"{family}/fsce", 10.0, shots=shots, scores=scores)
     assert len(table(tmp_path, metric=metric)) == 1
     *_, quoted = table(tmp_path, "--published", metric=metric)
-    assert (quoted["recipe"], quoted["protocol"], quoted["mean"]) == ("FSCE + SVD-Dictionary", "quoted", figure)
+    assert (quoted["recipe"], quoted["protocol"], quoted["mean"]) == (
+        "FSCE + SVD-Dictionary",
+        "quoted",
+        figure,
+    )
     assert "FSCE + SVD-Dictionary (quoted)" in (tmp_path / "table.tex").read_text()
 
 
@@ -155,7 +178,9 @@ def test_names_stay_text_in_csv_markdown_and_html(nasty, tmp_path):
     assert "svg" in page.tags and not {"c", "script", "link", "img"} & page.tags
     assert all(link.startswith("#") for link in page.links)
     for name in NASTY:
-        assert {f"AP50 of the class {name}", name} <= set(page.texts)  # a heading, and a plot's tick
+        assert {f"AP50 of the class {name}", name} <= set(
+            page.texts
+        )  # a heading, and a plot's tick
 
 
 def test_latex_escapes_names_and_compiles(nasty, tmp_path):

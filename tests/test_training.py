@@ -271,7 +271,11 @@ def test_several_processes_give_one_message(quick, tmp_path, monkeypatch):
     ("recipe", "settings", "message"),
     [
         ("voc/cpu_svd_base", {}, "svdfsod data download voc2007"),
-        ("scenes/tiny_svd_finetune", {"MODEL.WEIGHTS": "nowhere.pth"}, "nowhere.pth does not exist"),
+        (
+            "scenes/tiny_svd_finetune",
+            {"MODEL.WEIGHTS": "nowhere.pth"},
+            "nowhere.pth does not exist",
+        ),
     ],
 )
 def test_a_mistake_gives_one_line_and_leaves_nothing(scenes, recipe, settings, message, tmp_path):

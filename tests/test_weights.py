@@ -37,7 +37,10 @@ def random_state(recipe, settings=None):
 def save_ours(path, recipe, settings=None):
     cfg, state = random_state(recipe, settings)
     classes = list(describe(cfg.DATASETS.TRAIN[0]).classes)
-    write_checkpoint(path, {"model": state, "classes": classes, "config": flatten(cfg)})
+    shots = None if recipe.endswith("base") else 10
+    training = {"datasets": cfg.DATASETS.TRAIN, "split": 1, "shots": shots, "shot_seed": 0}
+    fields = {"model": state, "classes": classes, "config": flatten(cfg), "training": training}
+    write_checkpoint(path, fields)
     return state, classes
 
 
@@ -108,7 +111,7 @@ def test_tfa_and_fsce_checkpoints_load_for_evaluation_and_fine_tuning(scale, tmp
 @pytest.mark.parametrize(
     ("recipe", "settings", "training", "message"),
     [
-        ("tfa_fc_svd_finetune", {"FEWSHOT.SPLIT": 2}, True, "trained on this one's novel classes"),
+        ("tfa_fc_svd_finetune", {"FEWSHOT.SPLIT": 2}, True, "this run's novel classes"),
         ("tfa_fc_svd_base", {"FEWSHOT.SPLIT": 2}, False, "different classes"),
         ("tfa_fc_svd_finetune", {}, False, "only one of them has bird, bus, cow"),
         ("tfa_fc_finetune", {}, True, "add: MODEL.BACKBONE.NAME build_svd_backbone"),
@@ -127,7 +130,7 @@ def test_mismatched_weights_are_refused(recipe, settings, training, message, tmp
 
 def test_a_model_that_saw_ten_shots_cannot_start_a_one_shot_run(tmp_path):
     save_ours(tmp_path / "ten.pth", "voc/tfa_fc_finetune")
-    with pytest.raises(UserError, match=r"FEWSHOT.SHOTS 10"):
+    with pytest.raises(UserError, match="trained on voc_2007_trainval_all1_10shot_seed0"):
         loaded("voc/tfa_fc_finetune", tmp_path / "ten.pth", {"FEWSHOT.SHOTS": 1})
 
 

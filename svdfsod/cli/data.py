@@ -1,6 +1,7 @@
-"""``svdfsod data download`` and ``svdfsod data shots``."""
+"""``svdfsod data download``, ``data shots`` and ``data check``."""
 
 import argparse
+import json
 from pathlib import Path
 
 from ..errors import UserError
@@ -9,7 +10,9 @@ DOWNLOADS = ("voc2007", "voc2012", "vocsplit", "coco2014", "coco2017", "cocospli
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
-    parser = commands.add_parser("data", help="download data sets, and draw shots")
+    parser = commands.add_parser(
+        "data", help="download data sets, draw shots, and check your own data"
+    )
     actions = parser.add_subparsers(metavar="ACTION", required=True)
 
     summary = "fetch data sets and published shot lists; what is there already is kept"
@@ -31,6 +34,14 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     add("--output", type=Path, metavar="DIR", help="(shots/ under the data root)")
     shots.set_defaults(run=run_shots)
 
+    summary = "count the objects in an export, and list all its problems"
+    check = actions.add_parser("check", help=summary, description=summary)
+    check.add_argument("path", metavar="PATH", help="a COCO JSON, or a folder of VOC files")
+    check.add_argument("--test", default="", metavar="PATH", help="the test set, if it is apart")
+    check.add_argument("--images", default="", metavar="DIR", help="if they lie elsewhere")
+    check.add_argument("--json", action="store_true", help="print the report as JSON")
+    check.set_defaults(run=run_check)
+
     for action in (download, shots):
         action.add_argument(
             "--root", default="", metavar="DIR", help="($DETECTRON2_DATASETS, or datasets/)"
@@ -47,6 +58,26 @@ def run_download(args: argparse.Namespace) -> None:
         print(f"{name} is {'now' if filled else 'already'} in {root}")
 
 
+def run_check(args: argparse.Namespace) -> None:
+    from tabulate import tabulate
+
+    from ..data.own import OwnData
+
+    report = OwnData(args.path, args.test, args.images).report()
+    if args.json:
+        print(json.dumps(report, indent=1))
+    else:
+        rows = [
+            (name, n, report["test_classes"].get(name, 0)) for name, n in report["classes"].items()
+        ]
+        print(f"{report['images']} images, {report['boxes']} boxes\n")
+        print(tabulate(rows, ["class", "boxes", "of which in the test set"], disable_numparse=[0]))
+        for kind in ("warnings", "errors"):
+            print(*(f"\n{kind[:-1]}: {line}" for line in report[kind]), sep="")
+    if report["errors"]:
+        raise UserError(f"{len(report['errors'])} of the problems would stop training")
+
+
 def run_shots(args: argparse.Namespace) -> None:
     from ..data.names import parse_name
     from ..data.shots import draw_shots, write_shot_file
@@ -58,7 +89,7 @@ def run_shots(args: argparse.Namespace) -> None:
         print(*write_tfa_seeds(root, args.tfa_seeds), sep="\n")
         return
     name = parse_name(args.dataset)
-    if name is None or name.shots:
+    if name is None or name.shots or not name.classes:
         raise UserError(f"{args.dataset!r} is not a whole data set, like voc_2007_trainval_all1")
     if min(args.shots) < 1 or min(args.seeds) < 0:
         raise UserError("--shots start at 1, and --seeds at 0")

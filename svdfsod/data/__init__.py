@@ -1,6 +1,15 @@
 """Readers, class splits, shots and loading."""
 
-from .catalog import describe, family_name, identify, load_dataset, register_dataset, register_datasets
+from .catalog import (
+    describe,
+    describe_configured,
+    family_name,
+    identify,
+    load_configured,
+    load_dataset,
+    register_dataset,
+    register_datasets,
+)
 from .loading import build_test_loader, build_train_loader
 from .records import Dataset
 
@@ -9,8 +18,10 @@ __all__ = [
     "build_test_loader",
     "build_train_loader",
     "describe",
+    "describe_configured",
     "family_name",
     "identify",
+    "load_configured",
     "load_dataset",
     "register_dataset",
     "register_datasets",

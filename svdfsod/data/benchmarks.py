@@ -51,6 +51,9 @@ COCO = Benchmark(
     interleaved=True,
 )
 
+# A user's own classes are known only once their files are read.
+OWN = Benchmark((), {1: ()})
+
 SCENES = Benchmark(
     _names("ball bowtie brick cross diamond frame ring star tent"),
     {1: _names("bowtie frame star")},

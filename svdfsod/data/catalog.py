@@ -5,13 +5,15 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..errors import UserError, refuse
 from . import rules as hosts
-from .benchmarks import COCO
+from .benchmarks import COCO, OWN
 from .images import check_images
 from .names import SOURCES, DatasetName, parse_name
+from .own import OwnData
 from .published import kang_coco_images, listed_images
 from .records import Dataset, Record, keep_classes, objects
 from .shots import draw_shots, find_shots, read_shot_file, shot_file_dataset
@@ -29,11 +31,13 @@ def family_name(name: str) -> str:
     return name if parsed is None else f"{parsed.source}_{parsed.subset}"
 
 
-def describe(name: str) -> Dataset:
+def describe(name: str, own: OwnData | None = None) -> Dataset:
     """A data set's classes and metric, without its records."""
     parsed = identify(name)
     if parsed is None:
         return _describe_registered(name)
+    if parsed.benchmark is OWN:
+        return (own or OwnData()).describe(name, parsed)
     metric = "coco" if parsed.benchmark is COCO else "voc12" if "2012" in parsed.source else "voc07"
     origin = None if not parsed.shots else "generated" if parsed.generated else "published"
     novel = tuple(label for label in parsed.novel if label in parsed.classes)
@@ -41,7 +45,13 @@ def describe(name: str) -> Dataset:
 
 
 def load_dataset(
-    name: str, *, train: bool, rules: str = "tfa", root: str | Path = "", check: bool = True
+    name: str,
+    *,
+    train: bool,
+    rules: str = "tfa",
+    root: str | Path = "",
+    check: bool = True,
+    own: OwnData | None = None,
 ) -> Dataset:
     """Read a data set.
 
@@ -50,11 +60,14 @@ def load_dataset(
         rules: whose way to make records: "tfa" (also FSCE's), "mpsr" or "defrcn".
         root: the data folder, if not ``$DETECTRON2_DATASETS``.
         check: whether to open every image and check it.
+        own: the user's files, for the names that start with ``own_``.
     """
+    parsed = identify(name)
+    if parsed is not None and parsed.benchmark is OWN:
+        return (own or OwnData()).load(name, parsed, train)
     if rules not in hosts.RULES:
         raise UserError(f"FEWSHOT.DATA_RULES must be one of {hosts.RULES}, not {rules!r}")
     dataset = describe(name)
-    parsed = identify(name)
     if parsed is None:
         records = _registered_records(dataset)
     else:
@@ -66,6 +79,24 @@ def load_dataset(
     if check:
         check_images(records, name)
     return replace(dataset, records=records)
+
+
+def load_configured(cfg: CfgNode, name: str, *, train: bool, check: bool = True) -> Dataset:
+    """``load_dataset`` under a config's rules and paths."""
+    rules, root, own = cfg.FEWSHOT.DATA_RULES, cfg.FEWSHOT.DATA_ROOT, OwnData.from_config(cfg)
+    dataset = load_dataset(name, train=train, rules=rules, root=root, check=check, own=own)
+    if train and cfg.MODEL.MASK_ON:
+        bare = {
+            r["file_name"] for r, obj in objects(dataset.records) if not obj.get("segmentation")
+        }
+        refuse(f"MODEL.MASK_ON is set, but {name} lacks masks in:", sorted(bare))
+    return dataset
+
+
+def describe_configured(cfg: CfgNode) -> list[Dataset]:
+    """``describe`` for each of a config's training sets, and then its test sets."""
+    own = OwnData.from_config(cfg)
+    return [describe(name, own) for name in cfg.DATASETS.TRAIN + cfg.DATASETS.TEST]
 
 
 def _records(text: str, name: DatasetName, root: Path, rules: str, train: bool) -> list[Record]:
@@ -141,7 +172,7 @@ def register_datasets() -> None:
 
 def register_dataset(name: str) -> None:
     """Put one of our names in Detectron2's catalogs, with TFA's rules, unless it is there."""
-    if name not in DatasetCatalog:
+    if name not in DatasetCatalog and not name.startswith("own_"):
         dataset = describe(name)
         DatasetCatalog.register(name, partial(_catalog_records, name))
         MetadataCatalog.get(name).set(

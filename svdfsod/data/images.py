@@ -5,13 +5,14 @@ import os
 import warnings
 
 from detectron2.structures import BoxMode
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
-from ..errors import refuse, some
+from ..errors import UserError, refuse, some
 from .records import Record
 
 logger = logging.getLogger(__name__)
 
+IMAGE_ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm")
 MAX_PIXELS = 80_000_000
 _END_MARKERS = (b"\xff\xd9", b"IEND\xaeB`\x82")  # how a whole JPEG and a whole PNG end
 
@@ -25,10 +26,11 @@ def check_images(records: list[Record], name: str) -> None:
     for record in records:
         path = record["file_name"]
         try:
-            size, is_turned = _inspect(path)
-        except (OSError, ValueError, Image.DecompressionBombError) as error:
-            problems.append(f"{path}: {getattr(error, 'strerror', None) or error}")
+            size, orientation = inspect_image(path)
+        except UserError as error:
+            problems.append(str(error))
             continue
+        is_turned = orientation != 1
         stated = (record.setdefault("width", size[0]), record.setdefault("height", size[1]))
         if stated != size:
             note = " once turned by its EXIF tag" if is_turned else ""
@@ -46,19 +48,26 @@ def check_images(records: list[Record], name: str) -> None:
         )
 
 
-def _inspect(path: str) -> tuple[tuple[int, int], bool]:
-    """The upright width and height, and whether an EXIF tag turns or mirrors the pixels."""
-    with open(path, "rb") as file, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Pillow's, about odd metadata and large images
-        image = Image.open(file)
-        if image.width * image.height > MAX_PIXELS:
-            raise ValueError(f"larger than the limit of {MAX_PIXELS:,} pixels")
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-        file.seek(-8, os.SEEK_END)
-        if not file.read().endswith(_END_MARKERS):
-            Image.open(path).load()
+def inspect_image(path: str) -> tuple[tuple[int, int], int]:
+    """A whole image's upright width and height, and its EXIF orientation: 1 if it has none."""
+    try:
+        with open(path, "rb") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Pillow's, about odd metadata and large images
+            image = Image.open(file)
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"larger than the limit of {MAX_PIXELS:,} pixels")
+            if image.mode.startswith(("I", "F")):
+                raise ValueError("has more than 8 bits per pixel, which would be cut off at 255")
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+            file.seek(-8, os.SEEK_END)
+            if not file.read().endswith(_END_MARKERS):
+                Image.open(file).load()
+    except UnidentifiedImageError as error:
+        raise UserError(f"{path}: not an image that Pillow can read") from error
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
     size = (image.height, image.width) if orientation in range(5, 9) else image.size
-    return size, orientation in range(2, 9)
+    return size, orientation if orientation in range(2, 9) else 1
 
 
 def _lies_outside(obj: dict, width: int, height: int) -> bool:

@@ -54,6 +54,15 @@ def _trainable(record: Record) -> list[dict]:
     return [obj for obj in record["annotations"] if not obj.get("iscrowd")]
 
 
+def _with_ignored(record: Record, mapper: DatasetMapper) -> Record:
+    """Detectron2's heads sample nothing that is matched to an object of class -1."""
+    ignored = [obj | {"category_id": -1, "iscrowd": 0} for obj in record.get("ignored", ())]
+    for obj in ignored if mapper.use_instance_mask else ():
+        x1, y1, x2, y2 = obj["bbox"]
+        obj["segmentation"] = [[x1, y1, x2, y1, x2, y2, x1, y2]]
+    return record | {"annotations": record["annotations"] + ignored, "ignored": ()}
+
+
 def _load(views: "_Views", batches: Iterable[list[Sample]], workers: int) -> Iterator[list[Record]]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     for batch in data.DataLoader(
@@ -83,7 +92,7 @@ class _Views(data.Dataset):
         record = self.records[index]
         np.random.seed(derive_seed(self.seed, "view", position) % 2**32)
         try:
-            view = self._mapper_for(record)(record)
+            view = self._mapper_for(record)(_with_ignored(record, self.mapper))
             return view | self.pyramids.at(self.seed, position) if self.pyramids else view
         except (OSError, SizeMismatchError) as error:
             # Returned, since a worker would wrap a raised error in its traceback.

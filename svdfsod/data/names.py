@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from .benchmarks import COCO, SCENES, VOC, Benchmark
+from .benchmarks import COCO, OWN, SCENES, VOC, Benchmark
 
 SOURCES = {
     **{
@@ -18,6 +18,8 @@ SOURCES = {
     "coco_2017_val": COCO,
     "scenes_train": SCENES,
     "scenes_test": SCENES,
+    "own_train": OWN,
+    "own_test": OWN,
 }
 
 _NAME = re.compile(

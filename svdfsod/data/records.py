@@ -9,7 +9,9 @@ from typing import Any
 
 from detectron2.structures import BoxMode
 
-Record = dict[str, Any]  # one image: file_name, image_id, width, height, annotations
+# One image: file_name, image_id, width, height, annotations, and maybe `ignored`: more objects,
+# which training takes for neither a class nor background.
+Record = dict[str, Any]
 Annotation = dict[str, Any]  # one object: see `annotation`
 Shot = tuple[Record, Annotation]
 
@@ -38,6 +40,7 @@ class Dataset:
                 (int(a["category_id"]), *map(float, a["bbox"]), bool(is_ignored(a)))
                 for a in record["annotations"]
             ]
+            boxes += [(-1, *map(float, a["bbox"]), True) for a in record.get("ignored", ())]
             digest.update(repr((str(record["image_id"]), boxes)).encode())
         return digest.hexdigest()
 

@@ -12,19 +12,22 @@ from .names import parse_name
 from .records import Record, Shot, is_ignored, objects
 
 
-
-def draw_shots(records: list[Record], classes: Sequence[str], k: int, seed: int) -> list[Shot]:
+def draw_shots(
+    records: list[Record], classes: Sequence[str], k: int, seed: int, alone_first: bool = True
+) -> list[Shot]:
     """Exactly K distinct objects per class, none difficult or a crowd.
 
     A class's order depends on the seed alone, so the draw for a smaller K is part of this one.
-    Training takes an object that is not a shot for background. So the order starts with objects
-    that are alone in their image, goes on to images of two or three, and takes a second object
-    of the class from an image only when the images run out.
+    It takes a second object of the class from an image only when the images run out.
+
+    Args:
+        alone_first: start with objects that are alone in their image, and go on to images of two
+            or three. The benchmarks' hosts train an object that is not a shot as background.
     """
     ranked = defaultdict(list)
     for record in records:
         found: Counter[str] = Counter()
-        company = len(record["annotations"])
+        company = len(record["annotations"]) if alone_first else 0
         for obj in record["annotations"]:
             x1, y1, x2, y2 = obj["bbox"]
             if obj["category"] in classes and not is_ignored(obj) and x2 > x1 and y2 > y1:

@@ -21,25 +21,31 @@ def read_voc_images(images: Iterable[tuple[Path, str]], classes: Collection[str]
     """A record for each (folder, image id). All the problems come in one error."""
     records, problems = [], []
     for folder, image_id in images:
-        path = Path(f"{folder}/Annotations/{image_id}.xml")
         try:
-            content = _parse(ElementTree.fromstring(read_bytes(path, _MAX_XML_BYTES)), classes)
+            record = read_voc_file(Path(f"{folder}/Annotations/{image_id}.xml"), classes)
         except UserError as error:
             problems.append(str(error))
-        except (ElementTree.ParseError, ValueError, LookupError) as error:
-            problems.append(f"{path}: {error}")
         else:
             file_name = f"{folder}/JPEGImages/{image_id}.jpg"
-            records.append({"file_name": file_name, "image_id": image_id, **content})
+            records.append(record | {"file_name": file_name, "image_id": image_id})
     refuse("annotations cannot be read:", problems)
     return records
 
 
-def _parse(root: ElementTree.Element, classes: Collection[str]) -> Record:
+def read_voc_file(path: Path, classes: Collection[str] | None = None) -> Record:
+    """One annotation file, with the ``file_name`` that it states. No ``classes`` allows any."""
+    try:
+        return _parse(ElementTree.fromstring(read_bytes(path, _MAX_XML_BYTES)), classes)
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise UserError(f"{path}: {error}") from error
+
+
+def _parse(root: ElementTree.Element, classes: Collection[str] | None) -> Record:
     if root.tag != "annotation":
         raise ValueError(f"the root element is <{root.tag}>, not <annotation>")
     # `findall` takes direct children only: a person's <part> boxes are not objects.
     record: Record = {"annotations": [_object(obj, classes) for obj in root.findall("object")]}
+    record["file_name"] = root.findtext("filename", "").strip()
     size = root.find("size")
     for side in ("width", "height"):
         # Some tools leave the size out or write 0. The image check then fills it in.
@@ -48,9 +54,11 @@ def _parse(root: ElementTree.Element, classes: Collection[str]) -> Record:
     return record
 
 
-def _object(element: ElementTree.Element, classes: Collection[str]) -> Annotation:
+def _object(element: ElementTree.Element, classes: Collection[str] | None) -> Annotation:
     name = element.findtext("name", "").strip()
-    if name not in classes:
+    if not name:
+        raise ValueError("an object has no <name>")
+    if classes is not None and name not in classes:
         raise ValueError(f"the class {name!r} is not one of the data set's {len(classes)}")
     box = element.find("bndbox")
     if box is None:

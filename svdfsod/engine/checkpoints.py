@@ -46,7 +46,10 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
     """A checkpoint that svdfsod wrote."""
     content = read_torch_file(path)
     if not has_format(content, "checkpoint", path):
-        raise UserError(f"{path} was not written by svdfsod, so it has no config or class names")
+        raise UserError(
+            f"{path} was not written by svdfsod, so it has no config or class names. "
+            "`svdfsod graft --config-file` gives it both."
+        )
     return content
 
 

@@ -18,6 +18,16 @@ logger = logging.getLogger("svdfsod")
 _SECONDS_PER_LINE = 15
 
 
+@contextmanager
+def quiet_dependencies() -> Iterator[None]:
+    """Hides the warnings that Detectron2's own code draws from a current PyTorch and Pillow."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="torch.meshgrid|Palette images with Transparency")
+        for category in (DeprecationWarning, FutureWarning):
+            warnings.filterwarnings("ignore", category=category, module="detectron2|fvcore|torch")
+        yield
+
+
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not (sys.stderr.isatty() and getattr(record, "shown_by_bar", False)):
@@ -32,10 +42,7 @@ class RunLog:
         self._stack = ExitStack()
 
     def __enter__(self) -> "RunLog":
-        self._stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", message="torch.meshgrid")
-        for category in (DeprecationWarning, FutureWarning):
-            warnings.filterwarnings("ignore", category=category, module="detectron2|fvcore|torch")
+        self._stack.enter_context(quiet_dependencies())
         handlers = [_Console(), self._waiting] if comm.is_main_process() else []
         self._route(logger, logging.INFO, handlers or [logging.NullHandler()])
         # Detectron2's loop logs a traceback for each error, before it raises that error again.

@@ -8,7 +8,7 @@ from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
 from torch import nn
 
-from ..data import describe
+from ..data import describe_configured
 from ..modeling import build_detector
 
 
@@ -19,7 +19,7 @@ def dry_run(cfg: CfgNode) -> str:
     cfg.MODEL.DEVICE = "cpu"
     cfg.FEWSHOT.CACHE_GB = 0.0
     model = build_detector(cfg)
-    dataset = describe((cfg.DATASETS.TRAIN + cfg.DATASETS.TEST)[0])
+    dataset = describe_configured(cfg)[0]
     origin = f" ({dataset.shot_origin} shots)" if dataset.shot_origin else ""
     lines = {
         "Stage": cfg.FEWSHOT.STAGE,

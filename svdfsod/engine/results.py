@@ -21,7 +21,6 @@ from ..formats import header, read_stored
 from ..settings import flatten
 from .logs import logger, progress
 
-
 Scores = dict[str, Any]  # of one test set; docs/formats.md lists the fields
 Result = dict[str, Any]
 
@@ -124,5 +123,3 @@ def write_result(
     )
     logger.info("Wrote %s", path)
     return read_stored(path, "result")
-
-

@@ -14,7 +14,7 @@ from detectron2.utils import comm
 from detectron2.utils.events import JSONWriter, TensorboardXWriter
 from torch import nn
 
-from ..data import Dataset, family_name, load_dataset
+from ..data import Dataset, family_name, load_configured
 from ..data.records import objects
 from ..data.shots import shot_file_dataset, write_shot_file
 from ..errors import UserError
@@ -48,7 +48,7 @@ def train(cfg: CfgNode, resume: bool = False) -> Result | None:
         resumed = folder.state_to_resume(cfg, resume)
         if cfg.SEED < 0:
             cfg.SEED = comm.all_gather(secrets.randbelow(2**31))[0]
-        datasets = [_load(cfg, name, train=True) for name in cfg.DATASETS.TRAIN]
+        datasets = [load_configured(cfg, name, train=True) for name in cfg.DATASETS.TRAIN]
         evaluators = _evaluators(cfg)
         model = build_seeded(cfg)
         fields = _checkpoint_fields(cfg, model, datasets, resumed)
@@ -112,12 +112,8 @@ def evaluate(cfg: CfgNode, resume: bool = False) -> Result | None:
         return _finish(cfg, model, evaluators, folder, training)
 
 
-def _load(cfg: CfgNode, name: str, train: bool) -> Dataset:
-    return load_dataset(name, train=train, rules=cfg.FEWSHOT.DATA_RULES, root=cfg.FEWSHOT.DATA_ROOT)
-
-
 def _evaluators(cfg: CfgNode) -> list[FewShotEvaluator]:
-    return [FewShotEvaluator(_load(cfg, name, train=False)) for name in cfg.DATASETS.TEST]
+    return [FewShotEvaluator(load_configured(cfg, name, train=False)) for name in cfg.DATASETS.TEST]
 
 
 def build_seeded(cfg: CfgNode) -> nn.Module:
@@ -171,7 +167,7 @@ def _announce(
         counts = ", ".join(f"{name} {count}" for name, count in dataset.counts().items())
         origin = f" ({dataset.shot_origin} shots)" if dataset.shot_origin else ""
         logger.info("Objects in %s%s: %s", dataset.name, origin, counts)
-    if datasets[0].shot_origin == "generated":
+    if datasets[0].shot_origin == "generated" and not cfg.OWN_DATA.TRAIN:
         name = shot_file_dataset(datasets[0].name)
         write_shot_file(folder.path / "shots.json", name, objects(datasets[0].records))
     logger.info("Schedule: %s", describe_schedule(cfg))

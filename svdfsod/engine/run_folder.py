@@ -114,5 +114,3 @@ class RunFolder:
                 raise UserError(f"cannot write to {self.path}: {error.strerror}") from error
             else:
                 return path
-
-

@@ -78,6 +78,7 @@ class Trainer(TrainerBase):
             model.load_state_dict(resumed["model"])
             self.optimizer.load_state_dict(resumed["optimizer"])
             self.scheduler.load_state_dict(resumed["scheduler"])
+            vars(model).update(resumed["averages"])
             self.start_iter = resumed["iteration"] + 1
         self.trainable = {key: p for key, p in model.named_parameters() if p.requires_grad}
         self.losses: dict[str, float] = {}
@@ -142,5 +143,9 @@ class Trainer(TrainerBase):
             "model": state,
             "optimizer": self.optimizer.state_dict(),
             "scheduler": self.scheduler.state_dict(),
+            # RetinaNet keeps this running mean outside its state dict.
+            "averages": {
+                k: float(v) for k, v in vars(self.model).items() if k == "loss_normalizer"
+            },
             "iteration": self.iter,
         }

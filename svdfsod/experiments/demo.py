@@ -6,11 +6,10 @@ from pathlib import Path
 from ..data import load_dataset
 from ..engine import Predictor, train
 from ..engine.run_folder import FINAL
-from ..files import atomic_write
 from ..locations import shipped_configs
 from ..modeling import SVDBackbone
 from ..recipes import load_config
-from .pictures import draw_detections, draw_maps, grid
+from .pictures import draw_detections, draw_method, grid, save_picture
 
 
 def run_demo(output: Path, overrides: Sequence[str] = ()) -> str:
@@ -50,13 +49,10 @@ def run_demo(output: Path, overrides: Sequence[str] = ()) -> str:
 
 
 def _save_pictures(predictor: Predictor, images: list[Path], output: Path) -> list[Path]:
-    drawn = [draw_detections(predictor, path, height=256) for path in images[:8]]
+    drawn = [draw_detections(predictor, path, predictor(path), height=256) for path in images[:8]]
     sheets = {output / "detections.png": grid([drawn[:4], drawn[4:]])}
     if isinstance(predictor.model.backbone, SVDBackbone):
-        sheets[output / "maps.png"] = grid(
-            [[drawn[i], *draw_maps(predictor, images[i], drawn[i].size)] for i in range(2)]
-        )
+        sheets[output / "maps.png"] = draw_method(predictor, images[0], drawn[0])
     for path, sheet in sheets.items():
-        with atomic_write(path) as file:
-            sheet.save(file, "PNG")
+        save_picture(sheet, path)
     return list(sheets)

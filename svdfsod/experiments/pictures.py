@@ -1,66 +1,94 @@
-"""Pictures of detections, and of the G and D maps."""
+"""Pictures of detections, and of what the method does to an image."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
+import torch
 from detectron2.data.detection_utils import read_image
+from detectron2.structures import Instances
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from ..engine import Predictor
+from ..files import atomic_write
 from ..modeling.backbone import MASK, D
 
 _BASE_COLOUR, _NOVEL_COLOUR = "#35c4ff", "#ffb000"
-_HEAT = np.array([(0, 0, 20), (90, 20, 110), (200, 60, 80), (250, 160, 30), (255, 255, 190)])
 
 
 def draw_detections(
-    predictor: Predictor, path: Path, height: int, min_score: float = 0.5
+    predictor: Predictor,
+    path: Path,
+    found: Instances,
+    height: int | None = None,
+    min_score: float = 0.5,
 ) -> Image.Image:
-    """The image at this height with its boxes: blue for base classes, and amber for novel ones."""
+    """The image with its boxes: blue for base classes, and amber for novel ones."""
     photo = Image.fromarray(read_image(str(path), "RGB"))
-    scale = height / photo.height
-    canvas = photo.resize((round(photo.width * scale), height), Image.Resampling.BICUBIC)
-    draw = ImageDraw.Draw(canvas)
-    found = predictor(path)
+    scale = (height or photo.height) / photo.height
+    canvas = photo.resize((round(photo.width * scale), round(photo.height * scale)))
+    draw, size = ImageDraw.Draw(canvas), max(11, min(canvas.size) // 40)
+    font = ImageFont.load_default(size)
     found = found[found.scores >= min_score]
-    for box, label, score in reversed(
-        list(zip(found.pred_boxes.tensor * scale, found.pred_classes, found.scores, strict=True))
-    ):
+    boxes = (found.pred_boxes.tensor * scale).tolist()
+    for box, label, score in list(zip(boxes, found.pred_classes, found.scores, strict=True))[::-1]:
         name = predictor.classes[label]
         colour = _NOVEL_COLOUR if name in predictor.novel_classes else _BASE_COLOUR
-        x1, y1, x2, y2 = box.tolist()
-        draw.rectangle((x1, y1, x2, y2), outline=colour, width=2)
-        _caption(draw, (x1 + 2, max(y1 - 16, 0)), f"{name} {score:.2f}", colour)
+        draw.rectangle(box, outline=colour, width=size // 5)
+        at = (box[0] + 2, max(box[1] - size - 3, 0))
+        draw.text(at, f"{name} {score:.2f}", colour, font, stroke_width=2, stroke_fill="black")
     return canvas
 
 
-def draw_maps(predictor: Predictor, path: Path, size: tuple[int, int]) -> list[Image.Image]:
-    """The length of G and of D at each cell of the finest split level, each on its own scale."""
+@torch.no_grad()
+def draw_method(predictor: Predictor, path: Path, drawn: Image.Image) -> Image.Image:
+    """Beside the detections: G, D, the codeword of each cell, and the singular values.
+
+    All are of the finest split level. As in the paper's Figure 4, G and D each show the channel
+    that holds their largest value.
+    """
     backbone = predictor.model.backbone
-    level = backbone.levels[0]
+    dictionary = getattr(getattr(predictor.model, "roi_heads", None), "dictionary", None)
+    level = (dictionary or backbone).levels[0]
     features = predictor.features(path)
-    d = features[level + D][0]
-    g = (features[level][0] / backbone.gain - d) / 2  # E = gain * (F + G) = gain * (2 G + D)
+    rows, columns = features[level].shape[2:]
     if (mask := features.get(level + MASK)) is not None:
         rows, columns = int(mask[0, :, 0].sum()), int(mask[0, 0].sum())
-        g, d = g[:, :rows, :columns], d[:, :rows, :columns]
-    return [_heat_map(g, size, f"G ({level})"), _heat_map(d, size, f"D ({level})")]
+    e, d = (features[key][0, :, :rows, :columns].cpu() for key in (level, level + D))
+    g = (e / backbone.gain - d) / 2  # E = gain * (F + G) = gain * (2 G + D)
+
+    panels = {"Detections": (drawn, None)}
+    for name, x in (("G", g), ("D", d)):
+        channel = int(x.amax((1, 2)).argmax())
+        panels[f"{name} ({level}, channel {channel})"] = (x[channel], "inferno")
+    if dictionary is not None:
+        (weights,) = dictionary.encode(features, [level]).assignments
+        nearest = weights[0].argmax(0).view(features[level].shape[2:])
+        panels["Top codeword"] = (nearest[:rows, :columns].cpu(), "turbo")
+
+    aspect = min(max(drawn.height / drawn.width, 0.6), 1.5)
+    figure = Figure(figsize=(2.6 * (len(panels) + 1), 2.5 * aspect + 0.4), layout="constrained")
+    *frames, spectrum = figure.subplots(1, len(panels) + 1)
+    for axes, (title, (picture, colours)) in zip(frames, panels.items(), strict=True):
+        axes.imshow(picture, colours, extent=(0, drawn.width, drawn.height, 0))
+        axes.set_title(title, fontsize=10)
+        axes.set_axis_off()
+    _plot_spectrum(spectrum, g + d, backbone.proportion)
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=110)
+    return Image.open(buffer).convert("RGB")
 
 
-def _heat_map(features: Tensor, size: tuple[int, int], title: str) -> Image.Image:
-    lengths = features.norm(dim=0).cpu().numpy()
-    lengths = np.asarray(Image.fromarray(lengths).resize(size, Image.Resampling.BICUBIC))
-    stops = np.linspace(lengths.min(), lengths.max() + 1e-12, len(_HEAT))
-    colours = np.stack([np.interp(lengths, stops, channel) for channel in _HEAT.T], axis=2)
-    image = Image.fromarray(colours.astype(np.uint8))
-    _caption(ImageDraw.Draw(image), (6, 4), title, "white")
-    return image
-
-
-def _caption(draw: ImageDraw.ImageDraw, at: tuple[float, float], text: str, colour: str) -> None:
-    draw.text(at, text, colour, ImageFont.load_default(14), stroke_width=2, stroke_fill="black")
+def _plot_spectrum(axes: Axes, features: Tensor, proportion: float) -> None:
+    values = torch.linalg.svdvals(features.flatten(1)).clamp(min=1e-9).tolist()
+    k, ranks = max(1, int(proportion * len(values) + 1e-9)), range(1, len(values) + 1)
+    axes.semilogy(ranks[:k], values[:k], ".", label="in G")
+    axes.semilogy(ranks[k:], values[k:], ".", label="in D")
+    axes.set_title("Singular values", fontsize=10)
+    axes.tick_params(which="both", labelsize=8)
+    axes.legend(frameon=False, fontsize=8)
 
 
 def grid(rows: Sequence[Sequence[Image.Image]], gap: int = 4) -> Image.Image:
@@ -71,3 +99,8 @@ def grid(rows: Sequence[Sequence[Image.Image]], gap: int = 4) -> Image.Image:
         for x, image in enumerate(row):
             sheet.paste(image, (x * width, y * height))
     return sheet
+
+
+def save_picture(picture: Image.Image, path: Path) -> None:
+    with atomic_write(path) as file:
+        picture.save(file, "PNG" if path.suffix == ".png" else "JPEG", quality=92)

@@ -2,6 +2,8 @@
 
 from .backbone import SVDBackbone, build_svd_backbone
 from .build import build_detector
+from .cascade import DictionaryCascadeROIHeads, FewShotCascadeROIHeads
+from .dictionary import Dictionary
 from .mpsr_heads import FactoredRPNHead, LinearEndBoxHead
 from .predictor import FewShotOutputLayers
 from .rcnn import FewShotRCNN
@@ -11,16 +13,21 @@ from .roi_heads import (
     FewShotRes5ROIHeads,
     FewShotROIHeads,
 )
+from .rpn import IgnoringRPN
 from .short_fpn import build_short_fpn_backbone
 
 __all__ = [
+    "Dictionary",
+    "DictionaryCascadeROIHeads",
     "DictionaryROIHeads",
     "DictionaryRes5ROIHeads",
     "FactoredRPNHead",
+    "FewShotCascadeROIHeads",
     "FewShotOutputLayers",
     "FewShotRCNN",
     "FewShotROIHeads",
     "FewShotRes5ROIHeads",
+    "IgnoringRPN",
     "LinearEndBoxHead",
     "SVDBackbone",
     "build_detector",

@@ -9,8 +9,8 @@ from torch import nn
 
 from ..errors import UserError
 from .backbone import SVDBackbone
+from .box_branch import BoxBranch
 from .feature_cache import CachedTrunk
-from .roi_heads import BoxBranch
 
 
 def build_detector(cfg: CfgNode) -> nn.Module:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import UserError
 from ..layers import Codebook, ReleasedCodebook, ReleasedRemap, Remap
+from ..layers.encoding import Code
 from .backbone import ENERGY, MASK, D, split_levels
 from .diagnostics import log_scalars
 
@@ -71,14 +72,16 @@ class Dictionary(nn.Module):
             "preset": cfg.MODEL.DICTIONARY.PRESET,
         }
 
+    def encode(self, features: dict[str, Tensor], levels: Sequence[str]) -> Code:
+        return self.codebook(
+            [features[name + D] for name in levels],
+            [features.get(name + MASK) for name in levels],
+            [features[name + ENERGY] for name in levels],
+        )
+
     def forward(self, features: dict[str, Tensor], levels: Sequence[str] = ()) -> Tensor:
         """(B, width), from the given levels or else from all of the dictionary's."""
-        names = levels or self.levels
-        code = self.codebook(
-            [features[name + D] for name in names],
-            [features.get(name + MASK) for name in names],
-            [features[name + ENERGY] for name in names],
-        )
+        code = self.encode(features, levels or self.levels)
         if self.training and not levels:
             effective, top_weight = code.usage()
             log_scalars(

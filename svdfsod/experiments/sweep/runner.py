@@ -120,9 +120,11 @@ def _watch(running: list[tuple[Step, Job, Handle]]) -> None:
                 if not step.is_done:
                     step.failure = f"{_reason(job, handle)} (log: {job.log})"
                 bar.update()
-                outcome = f"FAILED: {step.failure}" if step.failure else "done"
+                outcome = f"FAILED: {step.failure}" if step.failure else f"done, in {step.folder}"
                 _say(f"[{total - len(running)}/{total}] {step.label}: {outcome}")
-            status = next((f"{s.label}: {x}" for s, job, _ in running if (x := job.last_line())), "")
+            status = next(
+                (f"{s.label}: {x}" for s, job, _ in running if (x := job.last_line())), ""
+            )
             bar.set_postfix_str(status)
             if bar.disable and status and time.monotonic() - last_line > _SECONDS_PER_LINE:
                 last_line = time.monotonic()

@@ -55,7 +55,9 @@ class Cell:
 
     def overrides(self, stage: str) -> Settings:
         """The settings for the "base" or the "finetune" stage."""
-        shared = {k: v for k, v in self.settings.items() if not k.startswith(("base.", "finetune."))}
+        shared = {
+            k: v for k, v in self.settings.items() if not k.startswith(("base.", "finetune."))
+        }
         own = {
             key.removeprefix(f"{stage}."): value
             for key, value in self.settings.items()

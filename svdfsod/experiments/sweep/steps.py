@@ -8,7 +8,7 @@ from pathlib import Path
 
 from detectron2.config import CfgNode
 
-from ...data import load_dataset
+from ...data import load_configured
 from ...engine.run_folder import FINAL
 from ...locations import find_config
 from ...recipes import load_config, non_defaults
@@ -78,12 +78,12 @@ class Store:
         self._digests: dict[tuple | Path, str] = {}
 
     def data_digests(self, step: Step) -> list[str]:
-        rules, root = step.cfg.FEWSHOT.DATA_RULES, step.cfg.FEWSHOT.DATA_ROOT
+        reading = (step.cfg.FEWSHOT.DATA_RULES, step.cfg.FEWSHOT.DATA_ROOT, repr(step.cfg.OWN_DATA))
         digests = []
         for train, names in ((True, step.cfg.DATASETS.TRAIN), (False, step.cfg.DATASETS.TEST)):
             for name in names:
-                if (key := (name, train, rules, root)) not in self._digests:
-                    dataset = load_dataset(name, train=train, rules=rules, root=root, check=False)
+                if (key := (name, train, reading)) not in self._digests:
+                    dataset = load_configured(step.cfg, name, train=train, check=False)
                     self._digests[key] = dataset.digest()
                 digests.append(self._digests[key])
         return digests

@@ -93,7 +93,9 @@ def group_rows(found: list[Found]) -> list[Row]:
             raise UserError(f"{path} has a missing or malformed field: {error}") from error
     for namesakes in rows.values():
         if len(namesakes) > 1:
-            keys = {k for row in namesakes for k in differences(row.settings, namesakes[0].settings)}
+            keys = {
+                k for row in namesakes for k in differences(row.settings, namesakes[0].settings)
+            }
             seen: Counter[str] = Counter()
             for row in namesakes:
                 told = [f"{key}={row.settings.get(key)}" for key in sorted(keys)[:3]]
@@ -132,7 +134,9 @@ def _add(
         if test_sets.setdefault((protocol, place[0]), scores["sha256"]) != scores["sha256"]:
             protocol += f" (other images or labels: {scores['sha256'][:8]})"
         namesakes = rows[recipe, variant, protocol]
-        alike = (x for x in namesakes if x.settings == settings or not differences(x.settings, settings))
+        alike = (
+            x for x in namesakes if x.settings == settings or not differences(x.settings, settings)
+        )
         if (row := next(alike, None)) is None:
             namesakes.append(row := Row(recipe, variant, baseline, protocol, settings))
         # A run that two sweeps list, or that was evaluated again, counts once.

@@ -48,7 +48,7 @@ def places_of(rows: list[Row]) -> list[Place]:
 def metrics_of(rows: list[Row], wanted: Sequence[str] = ()) -> list[str]:
     """Those of the wanted metrics that the rows have, or else the benchmark's usual ones."""
     present = {metric for row in rows for metric in row.runs[0].scores["means"]}
-    usual = "nAP nAP75 nAPs nAPm nAPl bAP" if is_coco(rows) else "nAP50 nAP75 bAP50"
+    usual = "nAP nAP50 nAP75 nAPs nAPm nAPl bAP" if is_coco(rows) else "nAP50 nAP75 bAP50"
     return [metric for metric in wanted or usual.split() if metric in present]
 
 

@@ -82,7 +82,9 @@ def _classes(axes: Axes, rows: list[Row], place: Place, metrics: list[str]) -> N
 def _svg(figure: Figure, labels: list[str]) -> str:
     figure.subplots_adjust(wspace=0.45, top=0.92)
     handles = figure.axes[0].containers
-    figure.axes[-1].legend(handles, labels, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False)
+    figure.axes[-1].legend(
+        handles, labels, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False
+    )
     buffer = io.StringIO()
     blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     figure.savefig(buffer, format="svg", bbox_inches="tight", metadata=blank)

@@ -28,7 +28,9 @@ _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
 def groups_of(table: Table) -> list[tuple[str, list[int]]]:
     """Each group's heading, and the indices of its columns."""
     indices = range(len(table.columns))
-    return [(head, list(members)) for head, members in groupby(indices, lambda i: table.columns[i][0])]
+    return [
+        (head, list(members)) for head, members in groupby(indices, lambda i: table.columns[i][0])
+    ]
 
 
 def _one_line(text: str) -> str:
@@ -46,7 +48,9 @@ def terminal(tables: list[Table]) -> str:
                 if any(shown := [cells[i] for i in members])
             ]
             headers = [heading, "Bases", *(table.columns[i][1] for i in members)]
-            blocks.append(f"{_one_line(table.title)}\n{tabulate(rows, headers, disable_numparse=True)}")
+            blocks.append(
+                f"{_one_line(table.title)}\n{tabulate(rows, headers, disable_numparse=True)}"
+            )
     notes = dict.fromkeys(note for table in tables for note in table.notes)
     return "\n\n".join([*blocks, "\n".join(textwrap.fill(_one_line(x), 100) for x in notes)])
 
@@ -85,7 +89,10 @@ def latex(tables: list[Table]) -> str:
             " ".join(rf"\cmidrule(lr){{{m[0] + 3}-{m[-1] + 3}}}" for _, m in groups),
             line(["Method", "Bases", *(heading for _, heading in table.columns)]),
             r"\midrule",
-            *(line(list(map(escape, [label, bases, *cells]))) for label, bases, cells in table.rows),
+            *(
+                line(list(map(escape, [label, bases, *cells])))
+                for label, bases, cells in table.rows
+            ),
             r"\bottomrule",
             r"\end{tabular}",
             r"\end{adjustbox}",
@@ -100,10 +107,7 @@ def comma_separated(rows: list[Row], per_class: bool, published: bool) -> str:
     """One line per figure, for every metric, at full precision."""
     buffer = io.StringIO()
     writer = csv.writer(buffer, lineterminator="\n")
-    writer.writerow(
-        ["recipe", "variant", "baseline", "protocol", "split", "shots", "metric"]
-        + ["mean", "low", "high", "n"]
-    )
+    buffer.write("recipe,variant,baseline,protocol,split,shots,metric,mean,low,high,n\n")
     for group in by_benchmark(rows):
         metrics = list(dict.fromkeys(m for row in group for m in row.runs[0].scores["means"]))
         metrics += class_metrics(group) if per_class else []
@@ -119,7 +123,9 @@ def comma_separated(rows: list[Row], per_class: bool, published: bool) -> str:
         for entry in quoted_entries(group) if published else []:
             for place, metric in figures:
                 if quoted := quoted_figure(entry, place, metric):
-                    writer.writerow([entry["label"], "", "", "quoted", *place, metric, quoted, "", "", ""])
+                    writer.writerow(
+                        [entry["label"], "", "", "quoted", *place, metric, quoted, "", "", ""]
+                    )
     return buffer.getvalue()
 
 

@@ -1,0 +1,106 @@
+"""What all our RoI heads share: from pooled features to scores and the extra losses."""
+
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import ROIHeads
+from detectron2.structures import Instances
+from torch import Tensor, nn
+
+from ..errors import UserError
+from ..layers import consistency_loss
+from .contrastive import ContrastiveHead
+from .dictionary import Dictionary
+from .predictor import FewShotOutputLayers
+
+
+class BoxBranch(ROIHeads):
+    """Eq. 3 to 6 and the hosts' additions, for any of Detectron2's RoI heads."""
+
+    uses_dictionary = False
+
+    def _add_parts(self, dictionary: Dictionary | None, encoder: ContrastiveHead | None) -> None:
+        if getattr(self, "train_on_pred_boxes", False):
+            raise UserError(f"{type(self).__name__} has no MODEL.ROI_BOX_HEAD.TRAIN_ON_PRED_BOXES")
+        layers = self.box_predictor.modules()
+        if dictionary is not None and any(getattr(x, "use_sigmoid_ce", False) for x in layers):
+            raise UserError("the dictionary's KL loss needs softmax scores, not USE_SIGMOID_CE")
+        self.dictionary = dictionary
+        self.encoder = encoder  # FSCE's checkpoints use this name
+
+    @classmethod
+    def _parts_from_config(
+        cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec], stock_predictor: nn.Module
+    ) -> dict[str, Any]:
+        width = _width(stock_predictor)
+        return {
+            "dictionary": Dictionary(cfg, input_shape, width) if cls.uses_dictionary else None,
+            "encoder": ContrastiveHead(cfg, width) if cfg.MODEL.CONTRASTIVE.WEIGHT else None,
+        }
+
+    @classmethod
+    def _predictor_like(
+        cls, cfg: CfgNode, stock: Any, regression_shape: ShapeSpec | None = None
+    ) -> FewShotOutputLayers:
+        return FewShotOutputLayers(
+            cfg,
+            ShapeSpec(channels=_width(stock)),
+            box2box_transform=stock.box2box_transform,
+            halves=2 if cls.uses_dictionary else 1,
+            regression_shape=regression_shape,
+        )
+
+    @property
+    def phi(self) -> nn.Module:
+        """The box head, from (z, m, o, o) to (z, width)."""
+        return self.box_head
+
+    def _encode(self, features: dict[str, Tensor]) -> Tensor | None:
+        return None if self.dictionary is None else self.dictionary(features)
+
+    def _classify(
+        self,
+        pooled: Tensor,
+        x: Tensor,
+        codes: Tensor | None,
+        proposals: list[Instances],
+        phi: nn.Module,
+        predictor: FewShotOutputLayers,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The scores y, and in training the extra losses, from P, phi(P) and each image's code."""
+        inputs: list[tuple[Tensor, ...]] = [(x,)]
+        dictionary, losses = self.dictionary, {}
+        if dictionary is not None and codes is not None:
+            per_image = zip(codes, proposals, strict=True)
+            inputs = [(x, torch.cat([code.expand(len(p), -1) for code, p in per_image]))]
+            if self.training and dictionary.remap is not None:
+                remapped = dictionary.remap(pooled, dictionary.codebook.codewords, phi)
+                inputs.append(dictionary.remap.arrange(x, remapped.flatten(1)))
+        scores, *remapped_scores = predictor.classify(*inputs)
+        if dictionary is not None and remapped_scores:
+            losses["loss_kl"] = dictionary.kl_weight * consistency_loss(scores, *remapped_scores)
+        if self.training and self.encoder is not None:
+            losses["loss_contrastive"] = self.encoder(x, proposals)
+        return scores, losses
+
+    def _boxes(
+        self,
+        pooled: Tensor,
+        x: Tensor,
+        regressed: Tensor,
+        features: dict[str, Tensor],
+        proposals: list[Instances],
+    ) -> Any:
+        """A single stage's losses in training, and otherwise each image's detections."""
+        predictor, codes = self.box_predictor, self._encode(features)
+        scores, losses = self._classify(pooled, x, codes, proposals, self.phi, predictor)
+        predictions = (scores, predictor.bbox_pred(regressed))
+        if self.training:
+            return predictor.losses(predictions, proposals) | losses
+        return predictor.inference(predictions, proposals)[0]
+
+
+def _width(predictor: Any) -> int:
+    return predictor.cls_score.in_features
