@@ -33,7 +33,9 @@ def _write_results(folder: Path, count: int) -> None:
     for i, (seed, split, shots, config) in enumerate(itertools.islice(cells, count)):
         dataset = describe(f"voc_2007_test_all{split}")
         metrics = ("AP", "AP50", "AP75", "R100")
-        per_class = {name: {m: rng.uniform(0, 100) for m in metrics} for name in dataset.classes}
+        per_class: dict = {
+            name: {m: rng.uniform(0, 100) for m in metrics} for name in dataset.classes
+        }
         scores = {
             "metric": "voc07",
             "protocol": "made up, tested on voc_2007_test_all",

@@ -67,19 +67,7 @@ def test_the_method_is_paired_with_its_baseline_on_the_same_shots(write, tmp_pat
     write("x/host_svd", 90.0, seed=3)  # no baseline run has these shots
     write("x/host_svd", 50.0, shots=5)
     first, second, single, paired = table(tmp_path)
-    assert list(first) == [
-        "recipe",
-        "variant",
-        "baseline",
-        "protocol",
-        "split",
-        "shots",
-        "metric",
-        "mean",
-        "low",
-        "high",
-        "n",
-    ]
+    assert ",".join(first) == "recipe,variant,baseline,protocol,split,shots,metric,mean,low,high,n"
     assert bounds(first) == pytest.approx(stats.ttest_1samp(plain, 0).confidence_interval())
     assert (second["n"], single["n"], single["low"]) == ("4", "1", "")
     assert (paired["baseline"], paired["n"]) == ("x/host", "3")

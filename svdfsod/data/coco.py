@@ -36,12 +36,12 @@ def parse_coco(path: Path, masks: bool) -> tuple[list[Record], list[str]]:
             try:
                 obj = _object(entry, names, records, masks)
             except (KeyError, TypeError, ValueError) as error:
-                cause = f"lacks {error}" if isinstance(error, KeyError) else error
+                cause = f"lacks {error}" if isinstance(error, KeyError) else str(error)
                 problems.append(f"{path}: annotation {entry.get('id', f'number {number}')} {cause}")
             else:
                 records[entry["image_id"]]["annotations"].append(obj)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise UserError(f"{path} is not a COCO annotation file: {cause}") from error
     return list(records.values()), problems
 

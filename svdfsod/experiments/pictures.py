@@ -60,14 +60,14 @@ def draw_method(predictor: Predictor, path: Path, drawn: Image.Image) -> Image.I
     e, d = (features[key][0, :, :rows, :columns].cpu() for key in (level, level + D))
     g = (e / backbone.gain - d) / 2  # E = gain * (F + G) = gain * (2 G + D)
 
-    panels = {"Detections": (drawn, None)}
+    panels: dict[str, tuple] = {"Detections": (drawn, None)}
     for name, x in (("G", g), ("D", d)):
         channel = int(x.amax((1, 2)).argmax())
-        panels[f"{name} ({level}, channel {channel})"] = (x[channel], "inferno")
+        panels[f"{name} ({level}, channel {channel})"] = (x[channel].numpy(), "inferno")
     if dictionary is not None:
         (weights,) = dictionary.encode(features, [level]).assignments
         nearest = weights[0].argmax(0).view(features[level].shape[2:])
-        panels["Top codeword"] = (nearest[:rows, :columns].cpu(), "turbo")
+        panels["Top codeword"] = (nearest[:rows, :columns].cpu().numpy(), "turbo")
 
     aspect = min(max(drawn.height / drawn.width, 0.6), 1.5)
     figure = Figure(figsize=(2.6 * (len(panels) + 1), 2.5 * aspect + 0.4), layout="constrained")

@@ -62,7 +62,7 @@ def predict(
 
 
 def _image_files(sources: list) -> list[Path]:
-    paths = []
+    paths: list[Path] = []
     for source in (Path(source).expanduser() for source in sources):
         paths += files_under(source, *IMAGE_ENDINGS) if source.is_dir() else [source]
     if not any(path.exists() for path in paths):

@@ -92,7 +92,7 @@ def read_sweep(path: Path) -> Sweep:
 
 def _build(kind: Any, content: Any, path: Path) -> Any:
     """A dataclass from a mapping. A single value may stand for a list of one."""
-    types = {entry.name: entry.type for entry in fields(kind)}
+    types: dict[str, Any] = {entry.name: entry.type for entry in fields(kind)}
     if not isinstance(content, dict):
         raise UserError(f"{path}: expected a mapping with {', '.join(types)}, not {content!r}")
     values = {}
@@ -127,8 +127,8 @@ def cells_of(sweep: Sweep, overrides: Settings) -> Iterator[Cell]:
             if key in grid and (key in overrides or not grid[key]):
                 raise UserError(f"{key} is in the grid, so it needs its values there")
         baseline = entry.baseline or default_baseline(entry.name)
-        for values in itertools.product(*grid.values()):
-            point = dict(zip(grid, values, strict=True))
+        for chosen in itertools.product(*grid.values()):
+            point = dict(zip(grid, chosen, strict=True))
             for place in itertools.product(*map(dict.fromkeys, axes.values())):
                 label = (entry.name, variant_label(point), baseline)
                 yield Cell(Path(entry.recipe), *label, settings | point, *place)

@@ -30,7 +30,7 @@ def plots_of(rows: list[Row], labels: list[str]) -> Iterator[tuple[str, str]]:
     places = places_of(rows)
     splits = [[place for place in places if place[0] == s] for s in sorted({s for s, _ in places})]
     main = metrics_of(rows)[:1]
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
         for metric in main + metrics_of(rows, ["nR100"]):
             figure, panels = _figure(len(splits), 3.2)
