@@ -111,7 +111,8 @@ def _typed(cfg: CfgNode, settings: Settings, origin: str) -> Settings:
     for key, value in settings.items():
         if key not in defaults:
             hint = "".join(f"; try {c}" for c in get_close_matches(key, list(defaults), 1))
-            raise UserError(f"{origin}: there is no setting {key}{hint}")
+            shown = key if key.isprintable() else ascii(key)
+            raise UserError(f"{origin}: there is no setting {shown}{hint}")
         try:
             typed[key] = _like(defaults[key], value)
         except (ValueError, SyntaxError, TypeError, yaml.YAMLError):

@@ -133,9 +133,9 @@ def coco_json(path, encoding="utf-8", **changes):
     return read_coco(path, str, ["cat"])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_minimal_coco_file_reads_by_class_name(encoding, tmp_path):
-    ((record, obj),) = objects(coco_json(tmp_path / "x.json", encoding))
+@pytest.mark.parametrize(("encoding", "seven"), [("utf-8", 7), ("utf-8-sig", "7"), ("utf-16", 7.0)])
+def test_a_minimal_coco_file_reads_by_class_name(encoding, seven, tmp_path):
+    ((record, obj),) = objects(coco_json(tmp_path / "x.json", encoding, image_id=seven))
     assert record["image_id"] == 7
     assert (obj["category"], obj["bbox"], obj["area"]) == ("cat", [1, 2, 4.5, 6], 14)
 

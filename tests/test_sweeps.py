@@ -112,6 +112,10 @@ def test_only_what_changed_is_run_again(sweep_file, trained, tmp_path):
     assert stages(trained) == ["base", "1shot"]
     assert {(row["variant"], row["n"]) for row in figures(out / "mine.csv")} == {("", "2")}
 
+    for path in out.glob("runs/*/*.pth"):
+        path.unlink()
+    assert main(["sweep", sweep_file()]) == 0 and not trained
+
 
 def test_changed_shots_are_run_again_from_a_given_base(
     sweep_file, trained, scenes, base_run, tmp_path

@@ -59,12 +59,12 @@ def load_dataset(
         train: whether it is for training; MPSR drops difficult boxes only then.
         rules: whose way to make records: "tfa" (also FSCE's), "mpsr" or "defrcn".
         root: the data folder, if not ``$DETECTRON2_DATASETS``.
-        check: whether to open every image and check it.
+        check: whether to check every image, and log what was found.
         own: the user's files, for the names that start with ``own_``.
     """
     parsed = identify(name)
     if parsed is not None and parsed.benchmark is OWN:
-        return (own or OwnData()).load(name, parsed, train)
+        return (own or OwnData()).load(name, parsed, train, announce=check)
     if rules not in hosts.RULES:
         raise UserError(f"FEWSHOT.DATA_RULES must be one of {hosts.RULES}, not {rules!r}")
     dataset = describe(name)

@@ -78,7 +78,7 @@ class OwnData:
         novel = () if name.subset == "base" else novel
         return Dataset(text, classes, novel, "coco", "generated" if name.shots else None)
 
-    def load(self, text: str, name: DatasetName, train: bool) -> Dataset:
+    def load(self, text: str, name: DatasetName, train: bool, announce: bool) -> Dataset:
         dataset, export = self.describe(text, name), self._checked
         refuse("images cannot be used (`svdfsod data check` lists all):", export.errors)
         part = name.source.removeprefix("own_")
@@ -88,14 +88,14 @@ class OwnData:
         )
         if not any(record["annotations"] for record in records):
             raise UserError(f"{text} has no labelled objects; see OWN_DATA.TEST and TEST_SHARE")
-        if train:
+        if train and announce:
             parts = Counter(record["part"] for record in export.records)
             logger.info("%s: images by part are %s", self.train, dict(parts))
             places = defaultdict(list)
             for action, where in export.warnings:
                 places[action].append(where)
             for action, wheres in places.items():
-                logger.warning("%d %s: %s", len(wheres), action, some(wheres, 2))
+                logger.warning("%s (%d): %s", action, len(wheres), some(wheres, 2))
         return replace(dataset, records=records)
 
     def report(self) -> dict[str, Any]:

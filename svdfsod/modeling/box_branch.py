@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import ROIHeads
 from detectron2.structures import Instances
@@ -21,7 +21,16 @@ class BoxBranch(ROIHeads):
 
     uses_dictionary = False
 
-    def _add_parts(self, dictionary: Dictionary | None, encoder: ContrastiveHead | None) -> None:
+    @configurable
+    def __init__(
+        self,
+        *,
+        dictionary: Dictionary | None = None,
+        encoder: ContrastiveHead | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """The predictors must be ``FewShotOutputLayers``, of two halves with a dictionary."""
+        super().__init__(**kwargs)
         if getattr(self, "train_on_pred_boxes", False):
             raise UserError(f"{type(self).__name__} has no MODEL.ROI_BOX_HEAD.TRAIN_ON_PRED_BOXES")
         layers = self.box_predictor.modules()

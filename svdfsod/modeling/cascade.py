@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
-from detectron2.config import CfgNode, configurable
+from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import ROI_HEADS_REGISTRY
 from detectron2.modeling.roi_heads import CascadeROIHeads
@@ -12,8 +12,6 @@ from torch import Tensor
 
 from ..layers import scale_gradient
 from .box_branch import BoxBranch
-from .contrastive import ContrastiveHead
-from .dictionary import Dictionary
 
 
 class _Level(NamedTuple):
@@ -27,17 +25,6 @@ class _Level(NamedTuple):
 @ROI_HEADS_REGISTRY.register()
 class FewShotCascadeROIHeads(BoxBranch, CascadeROIHeads):
     """``CascadeROIHeads`` with a choice of classifier. Extra losses are means over the stages."""
-
-    @configurable
-    def __init__(
-        self,
-        *,
-        dictionary: Dictionary | None = None,
-        encoder: ContrastiveHead | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**kwargs)
-        self._add_parts(dictionary, encoder)
 
     @classmethod
     def _init_box_head(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:

@@ -18,8 +18,6 @@ from detectron2.structures import ImageList, Instances
 from torch import Tensor, nn
 
 from .box_branch import BoxBranch
-from .contrastive import ContrastiveHead
-from .dictionary import Dictionary
 
 
 @ROI_HEADS_REGISTRY.register()
@@ -27,17 +25,9 @@ class FewShotROIHeads(BoxBranch, StandardROIHeads):
     """``StandardROIHeads`` with a choice of classifier, and FSCE's and MPSR's additions."""
 
     @configurable
-    def __init__(
-        self,
-        *,
-        dictionary: Dictionary | None = None,
-        encoder: ContrastiveHead | None = None,
-        regression_head: nn.Module | None = None,
-        **kwargs: Any,
-    ) -> None:
-        """``box_predictor`` must be a ``FewShotOutputLayers``, of two halves with a dictionary."""
+    def __init__(self, *, regression_head: nn.Module | None = None, **kwargs: Any) -> None:
+        """With a ``regression_head``, box regression reads that in place of ``box_head``."""
         super().__init__(**kwargs)
-        self._add_parts(dictionary, encoder)
         self.regression_head = regression_head
 
     @classmethod
@@ -64,17 +54,6 @@ class FewShotROIHeads(BoxBranch, StandardROIHeads):
 @ROI_HEADS_REGISTRY.register()
 class FewShotRes5ROIHeads(BoxBranch, Res5ROIHeads):
     """``Res5ROIHeads`` with a choice of classifier, and FSCE's contrastive head."""
-
-    @configurable
-    def __init__(
-        self,
-        *,
-        dictionary: Dictionary | None = None,
-        encoder: ContrastiveHead | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**kwargs)
-        self._add_parts(dictionary, encoder)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:

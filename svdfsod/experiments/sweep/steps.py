@@ -10,6 +10,7 @@ from detectron2.config import CfgNode
 
 from ...data import load_configured
 from ...engine.run_folder import FINAL
+from ...files import write_text
 from ...locations import find_config
 from ...recipes import load_config, non_defaults
 from ...settings import FREE_KEYS, WEIGHT_KEYS, Settings
@@ -102,12 +103,22 @@ class Store:
         return self.root / "runs" / f"split{cell.SPLIT}_{place}_{digest}"
 
     def _file_digest(self, source: str) -> str:
-        """A local file counts by its content, and a URL or a hub model by its name."""
+        """A local file counts by its content, and a URL or a hub model by its name.
+
+        The hash of a run's checkpoint is kept beside it, so that deleting the checkpoint to free
+        the disk does not orphan the runs that were fine-tuned from it.
+        """
         path = Path(source).expanduser()
-        if path.is_file() and path not in self._digests:
+        note = path.with_name(f"{path.name}.sha256")
+        is_ours = self.root / "runs" in path.parents
+        if path not in self._digests and path.is_file():
             digest = hashlib.sha256()
             with path.open("rb") as file:
                 while block := file.read(2**20):
                     digest.update(block)
             self._digests[path] = digest.hexdigest()
+            if is_ours:
+                write_text(note, digest.hexdigest())
+        elif path not in self._digests and is_ours and note.is_file():
+            self._digests[path] = note.read_text()
         return self._digests.get(path, source)
