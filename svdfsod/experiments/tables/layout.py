@@ -112,9 +112,9 @@ def _table(
             bases = "" if line.baseline else str(len({run.start for run in line.row.runs}))
             body.append((f"{line.label} {marks[line.row.protocol]}", bases, cells))
     notes = [
-        "Mean ± half the 95% t-interval (number of runs), in percent. A row with 'minus' is a "
-        "paired difference on the same shots. 'Bases' counts the base checkpoints behind a row, "
-        "over all splits: an interval does not cover what other base checkpoints would give.",
+        "Mean ± half the 95% t-interval (number of runs), in percent. A minus row is the paired "
+        "difference of the row above, on the same shots. Bases counts the base checkpoints behind "
+        "a row, over all splits: an interval does not cover what others would give.",
         *dict.fromkeys(f"{marks[row.protocol]} {row.protocol}" for row in rows),
     ]
     quoted = [

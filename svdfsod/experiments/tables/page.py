@@ -13,11 +13,12 @@ _HEAD = """<!DOCTYPE html>
 <title>Few-shot detection results</title>
 <style>
 body { font: 15px/1.45 system-ui, sans-serif; color: #1b1b1b; background: #fff;
-       max-width: 80rem; margin: 2rem auto; padding: 0 1rem }
+       max-width: 90rem; margin: 2rem auto; padding: 0 1rem }
 h2 { font-size: 1.1rem; margin: 2rem 0 .5rem }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; border-block: 2px solid; font-variant-numeric: tabular-nums }
-th, td { padding: .25rem .7rem; text-align: right; white-space: nowrap }
+th, td { padding: .2rem .3rem; text-align: right; vertical-align: top; white-space: nowrap }
+small { display: block; font-size: .68rem; color: #555 }
 th[colspan] { text-align: center; border-bottom: 1px solid #999 }
 thead { border-bottom: 1px solid }
 tbody th, thead th:first-child { text-align: left }
@@ -44,7 +45,10 @@ def _table(table: Table) -> str:
     columns = "".join(f"<th>{escape(heading)}</th>" for _, heading in table.columns)
     body = "\n".join(
         f'<tr><th scope="row">{escape(label)}</th>'
-        + "".join(f"<td>{cell}</td>" for cell in (bases, *cells))
+        + "".join(
+            "<td>{}{}<small>{}</small></td>".format(*cell.partition(" "))
+            for cell in (bases, *cells)
+        )
         + "</tr>"
         for label, bases, cells in table.rows
     )

@@ -47,7 +47,7 @@ class Line(NamedTuple):
 
     @property
     def label(self) -> str:
-        return self.row.label + (f" minus {self.baseline.label}" if self.baseline else "")
+        return f"... minus {self.baseline.label}" if self.baseline else self.row.label
 
     def at(self, place: Place, metric: str) -> Estimate | None:
         ours = self.row.cells.get(place, [])

@@ -72,6 +72,13 @@ def latex(tables: list[Table]) -> str:
     def escape(text: str) -> str:
         return "".join(_LATEX.get(char, char) for char in _one_line(text))
 
+    def stacked(cell: str) -> str:
+        """The interval goes under the mean, or fifteen columns would be too small to read."""
+        mean, _, rest = map(escape, cell.partition(" "))
+        if not rest:
+            return mean
+        return rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{mean}\\[-3pt]\tiny {rest}\end{{tabular}}"
+
     def line(cells: list[str]) -> str:
         return " & ".join(cells) + r" \\"
 
@@ -80,7 +87,7 @@ def latex(tables: list[Table]) -> str:
         groups = groups_of(table)
         lines += [
             r"\begin{table*}[!htbp]",
-            r"\centering",
+            r"\centering\setlength{\tabcolsep}{2.5pt}",
             rf"\caption{{{escape(table.title)}.}}",
             r"\begin{adjustbox}{max width=\textwidth}",
             rf"\begin{{tabular}}{{lr{'c' * len(table.columns)}}}",
@@ -90,7 +97,7 @@ def latex(tables: list[Table]) -> str:
             line(["Method", "Bases", *(heading for _, heading in table.columns)]),
             r"\midrule",
             *(
-                line(list(map(escape, [label, bases, *cells])))
+                line([escape(label), bases, *map(stacked, cells)])
                 for label, bases, cells in table.rows
             ),
             r"\bottomrule",
