@@ -129,7 +129,7 @@ def test_a_random_seed_is_recorded_and_resumed(quick, step, tmp_path, monkeypatc
 
 
 def test_a_slow_run_keeps_one_checkpoint_between_periods(quick, tmp_path, monkeypatch):
-    monkeypatch.setattr(hooks, "_SECONDS_AT_RISK", -1)
+    monkeypatch.setattr(hooks, "_SECONDS_AT_RISK", (-1, -1))
     settings = {"SOLVER.CHECKPOINT_PERIOD": 2, "OUTPUT_DIR": tmp_path}
     interrupted(config(BASE, quick, NO_TEST, settings), 6, monkeypatch)
     assert sorted(path.stem[-1] for path in tmp_path.glob("*.pth")) == ["1", "3", "4"]

@@ -12,14 +12,14 @@ from .logs import progress
 from .results import Scores
 from .run_folder import FINAL, RunFolder
 
-_SECONDS_AT_RISK = 300
+_SECONDS_AT_RISK = (30.0, 300.0)  # the least and the most between checkpoints
 
 
 class SaveCheckpoints(HookBase):
     """Saves every ``period`` steps and at the end.
 
-    A slow device takes hours over a period, so there is also a checkpoint every five minutes,
-    which the next one replaces.
+    A slow device takes hours over a period, so there are interim checkpoints too, each
+    replaced by the next, as often as fits in about 1% of the time.
     """
 
     def __init__(self, folder: RunFolder, period: int, fields: Checkpoint) -> None:
@@ -27,19 +27,21 @@ class SaveCheckpoints(HookBase):
         self._interim: Path | None = None
 
     def before_train(self) -> None:
-        self._saved_at = time.monotonic()
+        self._saved_at, self._wait = time.monotonic(), _SECONDS_AT_RISK[0]
 
     def after_step(self) -> None:
         done, now = self.trainer.iter + 1, time.monotonic()
         is_last = done == self.trainer.max_iter
         is_kept = is_last or done % self.period == 0
-        if is_kept or now - self._saved_at > _SECONDS_AT_RISK:
+        if is_kept or now - self._saved_at > self._wait:
             self.fields["training"]["seconds"] += now - self._saved_at
             name = FINAL if is_last else f"model_{done - 1:07d}.pth"
             path = self.folder.save(name, self.fields | self.trainer.snapshot())
             if self._interim is not None:
                 self._interim.unlink(missing_ok=True)
             self._interim, self._saved_at = None if is_kept else path, now
+            least, most = _SECONDS_AT_RISK
+            self._wait = min(max(100 * (time.monotonic() - now), least), most)
 
 
 class ShowProgress(HookBase):

@@ -9,6 +9,7 @@ from detectron2.data.detection_utils import read_image
 from detectron2.structures import Instances
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import findfont
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
@@ -30,8 +31,8 @@ def draw_detections(
     photo = Image.fromarray(read_image(str(path), "RGB"))
     scale = (height or photo.height) / photo.height
     canvas = photo.resize((round(photo.width * scale), round(photo.height * scale)))
-    draw, size = ImageDraw.Draw(canvas), max(11, min(canvas.size) // 40)
-    font = ImageFont.load_default(size)
+    draw, size = ImageDraw.Draw(canvas), max(13, min(canvas.size) // 40)
+    font = ImageFont.truetype(findfont("DejaVu Sans"), size)  # Pillow's own lacks accents
     found = found[found.scores >= min_score]
     boxes = (found.pred_boxes.tensor * scale).tolist()
     for box, label, score in list(zip(boxes, found.pred_classes, found.scores, strict=True))[::-1]:

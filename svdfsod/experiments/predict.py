@@ -102,7 +102,7 @@ def _predict_one(
                 "score": score,
             }
         )
-    drawn = draw_detections(predictor, path, found, min_score=0)
-    save_picture(drawn, Path(f"{stem}.jpg"))
+    save_picture(draw_detections(predictor, path, found, min_score=0), Path(f"{stem}.jpg"))
     if maps:
-        save_picture(draw_method(predictor, path, drawn), Path(f"{stem}.maps.png"))
+        small = draw_detections(predictor, path, found, height=256, min_score=0)
+        save_picture(draw_method(predictor, path, small), Path(f"{stem}.maps.png"))
