@@ -21,6 +21,8 @@ _SECONDS_PER_LINE = 15
 @contextmanager
 def quiet_dependencies() -> Iterator[None]:
     """Hides the warnings that Detectron2's own code draws from a current PyTorch and Pillow."""
+    # Upstream main asks whether it is being traced, in a way that PyTorch logs a notice about.
+    logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="torch.meshgrid|Palette images with Transparency")
         for category in (DeprecationWarning, FutureWarning):

@@ -1,7 +1,5 @@
 """What a config would do, in words: the output of ``--dry-run``."""
 
-import warnings
-
 import torch
 from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
@@ -10,6 +8,7 @@ from torch import nn
 
 from ..data import describe_configured
 from ..modeling import build_detector
+from .logs import quiet_dependencies
 
 
 def dry_run(cfg: CfgNode) -> str:
@@ -81,6 +80,5 @@ def _loss_names(cfg: CfgNode, model: nn.Module) -> list[str]:
     for parameter in model.parameters():
         if parameter.dim() > 1:
             parameter.data.zero_()  # a deep net with random weights overflows
-    with EventStorage(1), torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with EventStorage(1), torch.no_grad(), quiet_dependencies():
         return list(model.train()([inputs]))
