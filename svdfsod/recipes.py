@@ -41,7 +41,7 @@ def default_device() -> str:
 
 
 def load_config(path: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
-    """A recipe's config, resolved and checked. It reads no images, annotations or weights.
+    """A recipe's config, resolved and checked. It reads no data but ``OWN_DATA``'s class names.
 
     Args:
         overrides: keys and values in turn, as on the command line.
