@@ -4,11 +4,10 @@ import logging
 import os
 import warnings
 
-from detectron2.structures import BoxMode
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..errors import UserError, refuse, some
-from .records import Record
+from .records import Record, corners
 
 logger = logging.getLogger(__name__)
 
@@ -71,5 +70,5 @@ def inspect_image(path: str) -> tuple[tuple[int, int], int]:
 
 
 def _lies_outside(obj: dict, width: int, height: int) -> bool:
-    x1, y1, x2, y2 = BoxMode.convert(obj["bbox"], obj["bbox_mode"], BoxMode.XYXY_ABS)
+    x1, y1, x2, y2 = corners(obj)
     return x1 > width or y1 > height or x2 < 0 or y2 < 0

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from detectron2.data.detection_utils import convert_PIL_to_numpy, read_image
-from detectron2.structures import BoxMode
 from PIL import Image
 
 from ..errors import UserError
 from ..seeding import derive_rng
-from .records import Record, is_ignored, objects
+from .records import Record, corners, is_ignored, objects
 from .sampling import shuffled_index
 
 
@@ -24,7 +23,7 @@ class ObjectPyramids:
         self.image_format = image_format
         self.objects = []
         for record, obj in objects(records):
-            box = BoxMode.convert(obj["bbox"], obj["bbox_mode"], BoxMode.XYXY_ABS)
+            box = corners(obj)
             if not is_ignored(obj) and min(box[2] - box[0], box[3] - box[1]) >= max(min_side, 1):
                 self.objects.append((record["file_name"], box, obj["category_id"]))
         if not self.objects:

@@ -52,6 +52,11 @@ def annotation(category: str, box: Sequence[float], **fields: Any) -> Annotation
     return {"category": category, "bbox": list(box), "bbox_mode": BoxMode.XYXY_ABS, **fields}
 
 
+def corners(obj: Annotation) -> list[float]:
+    """(x1, y1, x2, y2), whichever box mode a registered data set uses."""
+    return BoxMode.convert(obj["bbox"], obj["bbox_mode"], BoxMode.XYXY_ABS)
+
+
 def is_ignored(obj: Annotation) -> bool:
     """Whether evaluation passes over the object: VOC's difficult ones, and COCO's crowds."""
     return obj.get("difficult", False) or obj.get("iscrowd", False)

@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from detectron2.structures import BoxMode
 
-from ..data.records import Record, is_ignored
+from ..data.records import Record, corners, is_ignored
 
 PerClass = dict[str, np.ndarray]  # metric name to its value for each class; NaN where undefined
 
@@ -27,7 +26,7 @@ class Truth(NamedTuple):
     @classmethod
     def of(cls, records: list[Record]) -> "Truth":
         rows = [
-            (i, obj["category_id"], is_ignored(obj), *_corners(obj), obj.get("area", np.nan))
+            (i, obj["category_id"], is_ignored(obj), *corners(obj), obj.get("area", np.nan))
             for i, record in enumerate(records)
             for obj in record["annotations"]
         ]
@@ -36,7 +35,3 @@ class Truth(NamedTuple):
         boxes, areas = table[:, 3:7], table[:, 7]
         areas = np.where(np.isnan(areas), (boxes[:, 2:] - boxes[:, :2]).prod(1), areas)
         return cls(images, classes, table[:, 2] > 0, boxes, areas)
-
-
-def _corners(obj: dict) -> list[float]:
-    return BoxMode.convert(obj["bbox"], obj["bbox_mode"], BoxMode.XYXY_ABS)

@@ -19,13 +19,17 @@ class Handle(Protocol):
 
     def done(self) -> bool: ...
     def result(self) -> Any: ...
-    def cancel(self) -> Any: ...
 
 
 def visible_gpus() -> list[str]:
     count = torch.cuda.device_count()
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return listed.split(",")[:count] if listed else [str(index) for index in range(count)]
+
+
+def _most_processes(gpus: int, micro_batches: int) -> int:
+    """The most that share a step's micro-batches evenly, and at least one."""
+    return max(n for n in range(1, max(gpus, 1) + 1) if micro_batches % n == 0)
 
 
 class LocalExecutor:
@@ -35,8 +39,7 @@ class LocalExecutor:
         self.gpus, self.cpu_jobs = visible_gpus(), max(cpu_jobs, 1)
 
     def processes(self, jobs: int, micro_batches: int) -> int:
-        share = max(len(self.gpus) // jobs, 1)
-        return max(n for n in range(1, share + 1) if micro_batches % n == 0)
+        return _most_processes(len(self.gpus) // jobs, micro_batches)
 
     @contextmanager
     def submit(self, jobs: list[Job]) -> Iterator[list[Handle]]:
@@ -85,8 +88,7 @@ class SubmititExecutor:
             raise UserError(f"submitit cannot submit to {cluster}: {error}") from error
 
     def processes(self, jobs: int, micro_batches: int) -> int:
-        most = max(self.options["gpus_per_node"] or 1, 1)
-        return max(n for n in range(1, most + 1) if micro_batches % n == 0)
+        return _most_processes(self.options["gpus_per_node"] or 1, micro_batches)
 
     @contextmanager
     def submit(self, jobs: list[Job]) -> Iterator[list[Handle]]:

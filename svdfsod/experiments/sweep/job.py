@@ -21,7 +21,7 @@ class Job:
 
     def __call__(self, env: dict[str, str] | None = None) -> int:
         """Train, or go on training, and return the exit status."""
-        # The job imports the svdfsod that the sweep runs, installed or not.
+        # So that the job finds svdfsod when the sweep runs from a checkout that is not installed.
         home = str(Path(__file__).parents[3])
         code = f"import sys; sys.path.append(sys.argv.pop()); import {__name__} as job; job.main()"
         command = [sys.executable, "-c", code, str(self.config), str(self.processes), home]
