@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .config import add_svdfsod_config
     from .engine import Predictor
+    from .engine.adding import add_classes
     from .experiments.predict import predict
     from .recipes import load_config
 
 __version__ = "0.1.0"
-__all__ = ["Predictor", "add_svdfsod_config", "load_config", "predict"]
+__all__ = ["Predictor", "add_classes", "add_svdfsod_config", "load_config", "predict"]
 
 _HOMES = {
     "Predictor": ".engine",
+    "add_classes": ".engine.adding",
     "predict": ".experiments.predict",
     "add_svdfsod_config": ".config",
     "load_config": ".recipes",

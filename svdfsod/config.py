@@ -37,6 +37,21 @@ def add_svdfsod_config(cfg: CfgNode) -> None:
         }
     )
     cfg.MODEL.DECOUPLE = CfgNode({"ENABLED": False, "RPN_GRADIENT": 0.0, "ROI_GRADIENT": 0.75})
+    cfg.MODEL.CALIBRATION = CfgNode(
+        {
+            "ENABLED": False,
+            "PRESET": "default",
+            "ENCODER": "vit_small_patch14_dinov2.lvd142m",
+            "SIZE": 266,
+            "WEIGHT": 0.95,
+            "BASE_WEIGHT": 0.7,
+            "TEMPERATURE": 20.0,
+        }
+    )
+    cfg.MODEL.EIGENLAYER = CfgNode(
+        {"ENABLED": False, "ROUNDS": 3, "SPAN": (0.1, 0.7), "REPLACEMENT": "US"}
+    )
+    cfg.RETRIEVAL = CfgNode({"FOLDER": "", "SIZE": (256, 128), "DIM": 1024, "COMPARE": False})
     cfg.SOLVER.IMS_PER_MICRO_BATCH = 2
     cfg.FEWSHOT = CfgNode(
         {
@@ -52,6 +67,8 @@ def add_svdfsod_config(cfg: CfgNode) -> None:
             "PREDICTOR_INIT": "keep",
             "NOVEL_WEIGHTS": "",
             "CACHE_GB": 4.0,
+            "DISK_CACHE_GB": 40.0,
+            "CACHE_DIR": "",
             "DATA_ROOT": "",
         }
     )

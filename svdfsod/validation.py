@@ -5,24 +5,34 @@ from collections.abc import Iterator
 from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, ROI_HEADS_REGISTRY
 
+from .data.market import FOLDERS, is_retrieval
 from .errors import refuse
+from .layers.eigenlayer import REPLACEMENTS
 from .modeling import FewShotRCNN
 from .modeling.box_branch import BoxBranch
+from .modeling.build import with_our_classes
+from .modeling.calibration import PRESETS
+from .modeling.svdnet import restraint_phases
 
 
 def check_config(cfg: CfgNode) -> None:
     """Raise one error that lists everything wrong with a config."""
-    refuse("the config cannot be used:", [*_solver(cfg), *_model(cfg), *_ranges(cfg)])
+    refuse(
+        "the config cannot be used:", [*_solver(cfg), *_model(cfg), *_svdnet(cfg), *_ranges(cfg)]
+    )
 
 
 def _solver(cfg: CfgNode) -> Iterator[str]:
     solver = cfg.SOLVER
     steps = [0, *solver.STEPS, solver.MAX_ITER]
-    if solver.MAX_ITER < 1 or (
+    if not solver.MAX_ITER:
+        if cfg.FEWSHOT.STAGE != "finetune":
+            yield "SOLVER.MAX_ITER 0 is for FEWSHOT.STAGE finetune"
+    elif solver.MAX_ITER < 0 or (
         solver.LR_SCHEDULER_NAME == "WarmupMultiStepLR" and steps != sorted(set(steps))
     ):
         yield f"SOLVER.STEPS {solver.STEPS} must rise from 0 to under MAX_ITER {solver.MAX_ITER}"
-    if not 0 <= solver.WARMUP_ITERS < solver.MAX_ITER:
+    if solver.MAX_ITER and not 0 <= solver.WARMUP_ITERS < solver.MAX_ITER:
         yield f"SOLVER.WARMUP_ITERS {solver.WARMUP_ITERS} must be under MAX_ITER {solver.MAX_ITER}"
     batch, micro = solver.IMS_PER_BATCH, solver.IMS_PER_MICRO_BATCH
     if not 0 < micro <= batch or batch % micro:
@@ -41,7 +51,7 @@ def _solver(cfg: CfgNode) -> Iterator[str]:
 
 
 def _model(cfg: CfgNode) -> Iterator[str]:
-    model = cfg.MODEL
+    model = with_our_classes(cfg).MODEL
     unknown = [
         f"{key} {name!r} is not registered"
         for key, name, registry in (
@@ -54,15 +64,46 @@ def _model(cfg: CfgNode) -> Iterator[str]:
     if unknown:
         yield from unknown
         return
-    if (model.DECOUPLE.ENABLED or model.MPSR.SIZES) and not _is_a(
+    calibrated = model.CALIBRATION.ENABLED
+    if (model.DECOUPLE.ENABLED or model.MPSR.SIZES or calibrated) and not _is_a(
         META_ARCH_REGISTRY.get(model.META_ARCHITECTURE), FewShotRCNN
     ):
-        yield "MODEL.DECOUPLE and MODEL.MPSR need MODEL.META_ARCHITECTURE FewShotRCNN"
+        yield "MODEL.DECOUPLE, MPSR and CALIBRATION need MODEL.META_ARCHITECTURE FewShotRCNN"
+    if calibrated and cfg.INPUT.FORMAT not in ("RGB", "BGR"):
+        yield "MODEL.CALIBRATION needs INPUT.FORMAT RGB or BGR"
     classifier = model.CLASSIFIER
     if (
-        classifier.TYPE != "linear" or classifier.DROPOUT or model.CONTRASTIVE.WEIGHT
+        classifier.TYPE != "linear"
+        or classifier.DROPOUT
+        or model.CONTRASTIVE.WEIGHT
+        or calibrated
+        or model.EIGENLAYER.ENABLED
     ) and not _is_a(ROI_HEADS_REGISTRY.get(model.ROI_HEADS.NAME), BoxBranch):
-        yield f"{model.ROI_HEADS.NAME} ignores MODEL.CLASSIFIER and MODEL.CONTRASTIVE"
+        switches = "MODEL.CLASSIFIER, CONTRASTIVE, CALIBRATION and EIGENLAYER"
+        yield f"{model.ROI_HEADS.NAME} ignores {switches}"
+
+
+def _svdnet(cfg: CfgNode) -> Iterator[str]:
+    settings, names = cfg.MODEL.EIGENLAYER, (cfg.DATASETS.TRAIN, cfg.DATASETS.TEST)
+    if is_retrieval(cfg):
+        if any(tuple(x) not in ((), (name,)) for x, name in zip(names, FOLDERS, strict=True)):
+            yield "SVDNet trains on retrieval_train and is tested on retrieval_test"
+        size = cfg.RETRIEVAL.SIZE
+        if len(size) != 2 or any(type(x) is not int or x < 1 for x in (*size, cfg.RETRIEVAL.DIM)):
+            yield "RETRIEVAL.SIZE takes a height and a width, and DIM a width, all above 0"
+    elif FOLDERS.keys() & {*names[0], *names[1]}:
+        yield "the retrieval data sets need MODEL.META_ARCHITECTURE SVDNet"
+    elif settings.ENABLED and cfg.MODEL.META_ARCHITECTURE in ("RetinaNet", "ProposalNetwork"):
+        yield f"{cfg.MODEL.META_ARCHITECTURE} has no box head for MODEL.EIGENLAYER"
+    span = settings.SPAN
+    if (
+        len(span) != 2
+        or not all(isinstance(x, int | float) for x in span)
+        or not 0 <= span[0] < span[1] <= 1
+    ):
+        yield f"MODEL.EIGENLAYER.SPAN takes two rising shares of the run, from 0 to 1, not {span}"
+    elif settings.ROUNDS > 0 and not all(restraint_phases(cfg)):
+        yield f"SOLVER.MAX_ITER is too low for {settings.ROUNDS} MODEL.EIGENLAYER.ROUNDS"
 
 
 def _is_a(entry: object, kind: type) -> bool:
@@ -72,16 +113,29 @@ def _is_a(entry: object, kind: type) -> bool:
 def _ranges(cfg: CfgNode) -> Iterator[str]:
     for key, value, allowed in (
         ("FEWSHOT.STAGE", cfg.FEWSHOT.STAGE, ("base", "finetune")),
-        ("FEWSHOT.PREDICTOR_INIT", cfg.FEWSHOT.PREDICTOR_INIT, ("keep", "new", "new_classifier")),
+        (
+            "FEWSHOT.PREDICTOR_INIT",
+            cfg.FEWSHOT.PREDICTOR_INIT,
+            ("keep", "imprint", "new", "new_classifier"),
+        ),
+        ("MODEL.CALIBRATION.PRESET", cfg.MODEL.CALIBRATION.PRESET, tuple(PRESETS)),
+        ("MODEL.EIGENLAYER.REPLACEMENT", cfg.MODEL.EIGENLAYER.REPLACEMENT, REPLACEMENTS),
         ("MODEL.DICTIONARY.PRESET", cfg.MODEL.DICTIONARY.PRESET, ("paper", "released")),
     ):
         if value not in allowed:
             yield f"{key} must be one of {', '.join(allowed)}, not {value!r}"
+    for key in ("WEIGHT", "BASE_WEIGHT"):
+        if not 0 <= cfg.MODEL.CALIBRATION[key] <= 1:
+            yield f"MODEL.CALIBRATION.{key} must be from 0 to 1, not {cfg.MODEL.CALIBRATION[key]}"
     for key, value, least in (
         ("FEWSHOT.CACHE_GB", cfg.FEWSHOT.CACHE_GB, 0),
+        ("FEWSHOT.DISK_CACHE_GB", cfg.FEWSHOT.DISK_CACHE_GB, 0),
         ("MODEL.DICTIONARY.NUM_CODEWORDS", cfg.MODEL.DICTIONARY.NUM_CODEWORDS, 1),
         ("MODEL.DICTIONARY.KL_WEIGHT", cfg.MODEL.DICTIONARY.KL_WEIGHT, 0),
         ("MODEL.CONTRASTIVE.WEIGHT", cfg.MODEL.CONTRASTIVE.WEIGHT, 0),
+        ("MODEL.CALIBRATION.SIZE", cfg.MODEL.CALIBRATION.SIZE, 0),
+        ("MODEL.CALIBRATION.TEMPERATURE", cfg.MODEL.CALIBRATION.TEMPERATURE, 1),
+        ("MODEL.EIGENLAYER.ROUNDS", cfg.MODEL.EIGENLAYER.ROUNDS, 0),
         ("OWN_DATA.TEST_SHARE", cfg.OWN_DATA.TEST_SHARE, 0),
         ("SOLVER.BASE_LR", cfg.SOLVER.BASE_LR, 0),
         ("SOLVER.CHECKPOINT_PERIOD", cfg.SOLVER.CHECKPOINT_PERIOD, 1),

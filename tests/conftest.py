@@ -1,3 +1,4 @@
+import json
 import os
 import tarfile
 from pathlib import Path
@@ -82,3 +83,24 @@ def hub_resnet():
         return hf_hub_download("timm/resnet18.tv_in1k", "model.safetensors")
     except OSError as error:
         pytest.skip(f"the Hugging Face hub cannot be reached: {error}")
+
+
+@pytest.fixture(scope="session")
+def encoders(tmp_path_factory):
+    """Overrides for tiny encoders with random weights: two transformers and a ResNet."""
+    import timm
+    from safetensors.torch import save_file
+
+    vit = ("vit_small_patch14_dinov2", {"embed_dim": 24, "depth": 1, "num_heads": 2})
+    models = {"vit": vit, "other vit": vit, "resnet": ("test_resnet", {"num_classes": 12})}
+    overrides = {}
+    for seed, (label, (name, arguments)) in enumerate(models.items()):
+        torch.manual_seed(seed)
+        folder, model = tmp_path_factory.mktemp("encoder"), timm.create_model(name, **arguments)
+        save_file(model.state_dict(), folder / "model.safetensors")
+        about = {"architecture": name, "model_args": arguments, "num_classes": model.num_classes}
+        (folder / "config.json").write_text(
+            json.dumps(about | {"pretrained_cfg": model.pretrained_cfg})
+        )
+        overrides[label] = {"MODEL.CALIBRATION.ENCODER": f"local-dir:{folder}"}
+    return overrides

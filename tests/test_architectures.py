@@ -1,5 +1,6 @@
 """Detectron2's detectors with the method, by config alone, and grafting it onto trained ones."""
 
+import json
 import re
 
 import numpy as np
@@ -12,7 +13,7 @@ from detectron2.engine import DefaultPredictor, DefaultTrainer
 from detectron2.structures import pairwise_iou
 from helpers import ROOT, SHRINK, config, final_weights, pairs, sample
 
-from svdfsod import Predictor, load_config
+from svdfsod import Predictor, add_classes, load_config
 from svdfsod.cli import main
 from svdfsod.engine import evaluate, read_checkpoint, train
 from svdfsod.evaluation import FewShotEvaluator
@@ -176,6 +177,33 @@ def test_grafting_keeps_a_trained_detectors_detections(classifier, scenes, tmp_p
     assert (
         main([*command, f"{tmp_path}/0.5.pth"]) == 1 and "exists already" in capsys.readouterr().err
     )
+
+
+@pytest.mark.parametrize("name", [name for name in STOCK if name != "retinanet"])
+def test_classes_are_added_to_each_stock_detector(name, recipe, real_data, encoders, tmp_path):
+    train(load_config(recipe(STOCK[name]), ["DATASETS.TEST", []]))
+    export = json.loads((real_data / "coco/annotations/instances_train2017.json").read_text())
+    cup = next(x for x in export["categories"] if x["name"] == "cup")
+    export["annotations"] = [x for x in export["annotations"] if x["category_id"] == cup["id"]]
+    (data := tmp_path / "mugs.json").write_text(
+        json.dumps(export | {"categories": [cup | {"name": "mug"}]})
+    )
+    (encoder,) = encoders["vit"].values()
+    old, new = tmp_path / "run/model_final.pth", tmp_path / "new.pth"
+    add_classes(old, data, new, images=real_data / "coco/train2017", encoder=encoder, device="cpu")
+
+    def detections(checkpoint):
+        predictor = Predictor(checkpoint, "cpu")
+        for layer in predictor.model.modules():
+            layer.test_topk_per_image = -1
+        return predictor(next(real_data.glob("coco/val2017/*")))
+
+    before, after = detections(old), detections(new)
+    assert after.has("pred_masks") == before.has("pred_masks")
+    assert set(after.pred_classes.tolist()) == {*before.pred_classes.tolist(), 80}
+    # The old classes have no prototypes, and so keep the detector's own boxes.
+    kept = after.pred_boxes[after.pred_classes == 5]
+    assert pairwise_iou(kept, before.pred_boxes).amax(1).median() > 0.99
 
 
 def test_later_cascade_stages_pass_over_ignored_objects(recipe, storage):

@@ -6,9 +6,12 @@ from svdfsod.engine import train
 from svdfsod.modeling import build_detector
 from svdfsod.modeling.feature_cache import CachedTrunk
 
+TFA = ["backbone", "proposal_generator", "roi_heads.box_head"]
 
-def frozen(settings=None, recipe="voc/tfa_fc_svd_finetune"):
-    model = build_detector(config(recipe, SHRINK, settings or {}))
+
+def frozen(settings=None, recipe="voc/tfa_fc_svd_base"):
+    trunk = {"FEWSHOT.FREEZE": ["backbone.bottom_up"]}
+    model = build_detector(config(recipe, SHRINK, trunk, settings or {}))
     return model, model.backbone.bottom_up
 
 
@@ -25,15 +28,38 @@ def test_a_view_has_the_features_of_the_image_alone_and_is_computed_once(device)
         features = cache(batch(model, small, other))["res3"]
         assert torch.equal(features[:1, :, :8, :12], alone)
         assert not features[0, :, 8:].any()
-    assert (cache.hits, cache.misses) == (1, 3)
+    assert (cache.store.hits, cache.store.misses) == (1, 3)
 
 
 def test_the_bound_holds():
     model, cache = frozen({"FEWSHOT.CACHE_GB": 50_000 / 2**30})
     for seed in range(10):
         cache(batch(model, sample(64, 64, seed)))
-    held = sum(x.nbytes for view in cache.views.values() for x in view.values())
-    assert 0 < held == cache.bytes <= 50_000 and len(cache.views) < 10
+    held = sum(x.nbytes for view in cache.store.memory.values() for x in view.values())
+    assert 0 < held == cache.store.bytes <= 50_000 and len(cache.store.memory) < 10
+
+
+def test_runs_share_a_folder_within_its_bound_and_survive_damage_to_it(tmp_path):
+    settings = {"FEWSHOT.CACHE_DIR": tmp_path / "kept", "FEWSHOT.DISK_CACHE_GB": 50_000 / 2**30}
+
+    def pass_over_views(weights_seed=0, **more):
+        torch.manual_seed(weights_seed)
+        model, cache = frozen(settings | more)
+        cache.eval()
+        return [cache(batch(model, sample(64, 64, i))) for i in range(10)], cache.store.hits
+
+    computed, _ = pass_over_views()
+    files = sorted(tmp_path.glob("kept/*.safetensors"))
+    assert len(files) == 50_000 // sum(x.nbytes for x in computed[0].values()) > 1
+    files[0].write_bytes(files[0].read_bytes()[:-5])
+    read, hits = pass_over_views()
+    torch.testing.assert_close(read, computed, rtol=0, atol=0)
+    assert hits == len(files) - 1
+    assert pass_over_views(1)[1] == 0
+    assert pass_over_views(**{"MODEL.RESNETS.STRIDE_IN_1X1": False})[1] == 0
+
+    settings["FEWSHOT.CACHE_DIR"] = files[1] / "cannot be a folder"
+    torch.testing.assert_close(pass_over_views()[0], computed, rtol=0, atol=0)
 
 
 CHANGES = {
@@ -75,19 +101,82 @@ def test_a_thawed_trunk_learns_again():
 
 
 def test_only_a_frozen_trunk_with_views_that_repeat_is_cached():
-    assert not isinstance(frozen(recipe="voc/tfa_fc_svd_base")[1], CachedTrunk)
-    assert frozen(recipe="voc/fsce_finetune")[1].max_bytes == 0  # it crops at random
+    assert not isinstance(frozen({"FEWSHOT.FREEZE": []})[1], CachedTrunk)
+    model, cache = frozen(recipe="voc/fsce_finetune")  # it crops at random
+    cache(batch(model, sample(64, 64)))
+    assert not cache.store.memory
     c4 = build_detector(config("voc/defrcn_svd_base", SHRINK, {"MODEL.BACKBONE.FREEZE_AT": 4}))
     assert c4.backbone(torch.randn(2, 3, 50, 70))["res4"].shape[2:] == (4, 5)
-    assert c4.backbone.wrapped.misses == 2
+    assert c4.backbone.wrapped.store.misses == 2
 
 
-def test_a_run_gives_the_same_weights_whatever_the_cache_holds(quick, base_run, tmp_path):
+def test_mpsrs_crops_are_not_kept(storage):
+    model, cache = frozen(recipe="voc/mpsr_svd_base")
+    model.pixel_std.fill_(1e4)
+    pyramid = {"pyramid": [sample(32, 32, i)["image"] for i in range(6)], "pyramid_class": 0}
+    model([sample(64, 64) | pyramid])
+    assert len(cache.store.memory) == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {
+            "MODEL.BACKBONE.NAME": "build_resnet_fpn_backbone",
+            "MODEL.ROI_HEADS.NAME": "FewShotROIHeads",
+        },
+        {"MODEL.CLASSIFIER.TYPE": "cosine", "MODEL.CONTRASTIVE.WEIGHT": 0.5},
+        {
+            "MODEL.DICTIONARY.PRESET": "released",
+            "MODEL.EIGENLAYER.ENABLED": True,
+            "SOLVER.MAX_ITER": 100,
+        },
+    ],
+    ids=["plain", "contrastive", "released"],
+)
+def test_the_head_cache_gives_the_plain_losses_and_gradients(settings, device, storage):
+    model = build_detector(
+        config("voc/tfa_fc_svd_finetune", SHRINK, settings, {"MODEL.DEVICE": device})
+    )
+    model.pixel_std.fill_(1e3)
+    cache, inputs = model.head_cache, [sample(64, 96), sample(64, 96, 1, classes=(3,))]
+    sampler = model.roi_heads.label_and_sample_proposals
+
+    def seeded_sampler(*args):
+        torch.manual_seed(7)  # the plain path has drawn the RPN's anchors by now
+        return sampler(*args)
+
+    def step():
+        losses = {name: x for name, x in model(inputs).items() if "rpn" not in name}
+        leaves = [p for p in model.parameters() if p.requires_grad]
+        return losses, torch.autograd.grad(sum(losses.values()), leaves)
+
+    model.roi_heads.label_and_sample_proposals = seeded_sampler
+    missed, hit = step(), step()
+    model.head_cache = None
+    torch.testing.assert_close(hit, step(), rtol=2e-3, atol=1e-5)
+    torch.testing.assert_close(hit, missed, rtol=0, atol=0)
+    assert (cache.store.hits, cache.store.misses) == (2, 2)
+
+    model.head_cache = cache
+    model.roi_heads.box_head.fc2.bias.data.add_(1)
+    assert step()[0]["loss_cls"] != hit[0]["loss_cls"]
+    model.roi_heads.box_head.requires_grad_()
+    assert "loss_rpn_cls" in model(inputs)
+
+
+@pytest.mark.parametrize("freeze", [["backbone.bottom_up"], TFA], ids=["trunk", "head"])
+def test_a_run_gives_the_same_result_whatever_the_cache_holds(freeze, quick, base_run, tmp_path):
     settings = {"MODEL.WEIGHTS": base_run / "model_final.pth", "FEWSHOT.SHOTS": 1}
-    settings |= {"SOLVER.MAX_ITER": 20, "DATASETS.TEST": ()}
-    for size in (0.0, 0.0002, 1.0):
-        where = {"FEWSHOT.CACHE_GB": size, "OUTPUT_DIR": tmp_path / str(size)}
-        train(config("scenes/tiny_svd_finetune", quick, settings, where))
-        assert not changed_keys(
-            final_weights(tmp_path / "0.0"), final_weights(tmp_path / str(size))
-        )
+    settings |= {"SOLVER.MAX_ITER": 20, "FEWSHOT.FREEZE": freeze}
+    shared = {"FEWSHOT.CACHE_DIR": tmp_path / "shared"}
+    caches = [{"FEWSHOT.CACHE_GB": size} for size in (0.0, 0.0002, 1.0)] + [shared, shared]
+    results = []
+    for i, cache in enumerate(caches):
+        where = {"OUTPUT_DIR": tmp_path / str(i)}
+        results.append(train(config("scenes/tiny_svd_finetune", quick, settings, cache, where)))
+        assert not changed_keys(final_weights(tmp_path / "0"), final_weights(tmp_path / str(i)))
+        assert results[i]["tests"] == results[0]["tests"]
+        assert not list(tmp_path.glob(f"{i}/**/*.safetensors"))
+    assert len(list(tmp_path.glob("shared/*.safetensors"))) > 150  # the test images too

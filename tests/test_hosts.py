@@ -131,10 +131,10 @@ def stages(family, method):
     ],
 )
 def test_both_stages_on_real_photos_move_the_intended_parameters(
-    family, base, base_moves, fine_tunings, photos, imagenet_pickle, tmp_path, monkeypatch
+    family, base, base_moves, fine_tunings, photos, imagenet_pickle, encoders, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)  # the recipes find each other's checkpoints under output/
-    settings = PHOTOS | photos | (SMALL_PYRAMID if "mpsr" in base else {})
+    settings = PHOTOS | photos | encoders["resnet"] | (SMALL_PYRAMID if "mpsr" in base else {})
     assert_moves_exactly(
         f"{family}/{base}", settings | {"MODEL.WEIGHTS": imagenet_pickle}, base_moves
     )
@@ -190,6 +190,7 @@ ON_SCENES = {
         "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 12,
         "MODEL.ROI_HEADS.POSITIVE_FRACTION": 0.5,
         "MODEL.RESNETS.NORM": "BN",
+        "MODEL.CALIBRATION.ENABLED": False,
         "MODEL.RESNETS.STRIDE_IN_1X1": False,
     },
 }

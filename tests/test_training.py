@@ -246,6 +246,7 @@ def test_two_gloo_ranks_agree_with_one_process(quick, base_run, launcher, tmp_pa
         "MODEL.CLASSIFIER.TYPE": "cosine",
         "MODEL.CONTRASTIVE.WEIGHT": 0.5,
         "SOLVER.IMS_PER_BATCH": 8,
+        "FEWSHOT.PREDICTOR_INIT": "imprint",
     }
     recipe = "scenes/tiny_svd_finetune"
     alone = train(config(recipe, settings, {"OUTPUT_DIR": tmp_path / "one"}))
@@ -257,6 +258,23 @@ def test_two_gloo_ranks_agree_with_one_process(quick, base_run, launcher, tmp_pa
     means = [result["tests"]["scenes_test_all"]["means"] for result in (together, alone)]
     assert means[0] == pytest.approx(means[1], abs=0.05)
     assert done.stderr.count("Results on 150 images") == 1
+
+
+def test_a_finished_process_does_not_wait_for_python_to_shut_down(tmp_path, monkeypatch):
+    """gloo's threads can abort a process then. Here an object stands in for them."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    (script := tmp_path / "job.py").write_text(
+        "import os\n"
+        "from svdfsod.engine.launch import launch\n"
+        "class Thread:\n"
+        "    def __del__(self, abort=os.abort): abort()\n"
+        "def job():\n"
+        "    os.thread = Thread()\n"
+        "    print('finished')\n"
+        "if __name__ == '__main__': launch(job, 'cpu', 2)\n"
+    )
+    done = run([sys.executable, script])
+    assert (done.returncode, done.stdout.count("finished")) == (0, 2), done.stderr
 
 
 def test_several_processes_give_one_message(quick, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-# What `svdfsod graft` writes beside a checkpoint, to fine-tune all but the ResNet.
+# What `svdfsod graft` and `add` write beside a checkpoint, to fine-tune all but the ResNet.
 SEED: 0
 MODEL: {BACKBONE: {FREEZE_AT: 5}}
 FEWSHOT: {STAGE: finetune, RECIPE: grafted}

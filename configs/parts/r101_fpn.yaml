@@ -6,6 +6,7 @@ MODEL:
   FPN: {IN_FEATURES: [res2, res3, res4, res5]}
   ANCHOR_GENERATOR: {SIZES: [[32], [64], [128], [256], [512]]}
   RPN:
+    HEAD_NAME: SparseRPNHead
     IN_FEATURES: [p2, p3, p4, p5, p6]
     PRE_NMS_TOPK_TRAIN: 2000
     PRE_NMS_TOPK_TEST: 1000

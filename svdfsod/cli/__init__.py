@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import UserError
-from . import data, demo, graft, predict, sweep, table, train
+from . import add, data, demo, graft, predict, sweep, table, train
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -15,7 +15,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"svdfsod {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (train, sweep, table, predict, graft, data, demo):
+    for command in (train, sweep, table, predict, add, graft, data, demo):
         command.add_parser(commands)
     return parser
 

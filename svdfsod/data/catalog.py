@@ -9,6 +9,7 @@ from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from ..errors import UserError, refuse
+from . import market
 from . import rules as hosts
 from .benchmarks import COCO, OWN
 from .images import check_images
@@ -33,6 +34,8 @@ def family_name(name: str) -> str:
 
 def describe(name: str, own: OwnData | None = None) -> Dataset:
     """A data set's classes and metric, without its records."""
+    if name in market.FOLDERS:
+        return Dataset(name, (), (), market.METRIC)
     parsed = identify(name)
     if parsed is None:
         return _describe_registered(name)
@@ -83,6 +86,8 @@ def load_dataset(
 
 def load_configured(cfg: CfgNode, name: str, *, train: bool, check: bool = True) -> Dataset:
     """``load_dataset`` under a config's rules and paths."""
+    if name in market.FOLDERS:
+        return market.read_market(cfg, name)
     rules, root, own = cfg.FEWSHOT.DATA_RULES, cfg.FEWSHOT.DATA_ROOT, OwnData.from_config(cfg)
     dataset = load_dataset(name, train=train, rules=rules, root=root, check=check, own=own)
     if train and cfg.MODEL.MASK_ON:
@@ -172,7 +177,7 @@ def register_datasets() -> None:
 
 def register_dataset(name: str) -> None:
     """Put one of our names in Detectron2's catalogs, with TFA's rules, unless it is there."""
-    if name not in DatasetCatalog and not name.startswith("own_"):
+    if name not in DatasetCatalog and not name.startswith("own_") and name not in market.FOLDERS:
         dataset = describe(name)
         DatasetCatalog.register(name, partial(_catalog_records, name))
         MetadataCatalog.get(name).set(

@@ -18,9 +18,13 @@ from torch.utils import data
 
 from ..errors import UserError
 from ..seeding import derive_seed
+from .market import augmentations, is_retrieval
 from .pyramid import ObjectPyramids
 from .records import Record
 from .sampling import Sample, micro_batches
+
+_FEW_OUTCOMES = {T.ResizeShortestEdge, T.RandomFlip}
+_KEPT_BYTES = 2**28  # of decoded views, in each of the loader's processes
 
 
 def build_train_loader(
@@ -45,8 +49,10 @@ def build_train_loader(
 
 
 def build_test_loader(cfg: CfgNode, records: list[Record]) -> Iterator[list[Record]]:
-    """The records one at a time, since a batch's padding would change the detections."""
-    batches = ([(index, index)] for index in range(len(records)))
+    """A detector gets one record at a time, since a batch's padding would change its detections."""
+    size = cfg.SOLVER.IMS_PER_MICRO_BATCH if is_retrieval(cfg) else 1
+    samples = [(index, index) for index in range(len(records))]
+    batches = (samples[start : start + size] for start in range(0, len(samples), size))
     return _load(_Views(cfg, records, train=False), batches, cfg.DATALOADER.NUM_WORKERS)
 
 
@@ -80,7 +86,12 @@ class _Views(data.Dataset):
     def __init__(self, cfg: CfgNode, records: list[Record], train: bool) -> None:
         self.records = records
         self.seed = cfg.SEED
-        self.mapper = DatasetMapper(cfg, is_train=train)
+        options = {"augmentations": augmentations(cfg, train)} if is_retrieval(cfg) else {}
+        self.mapper = DatasetMapper(cfg, is_train=train, **options)
+        kinds = {type(augmentation) for augmentation in self.mapper.augmentations.augs}
+        is_few = train and cfg.FEWSHOT.STAGE == "finetune" and kinds <= _FEW_OUTCOMES
+        self.kept: dict[tuple, Record] = {}
+        self.room = _KEPT_BYTES if is_few and cfg.FEWSHOT.CACHE_GB else 0
         self.pyramids = None
         if train and (mpsr := cfg.MODEL.MPSR).SIZES:
             self.pyramids = ObjectPyramids(
@@ -90,13 +101,29 @@ class _Views(data.Dataset):
     def __getitem__(self, sample: Sample) -> Record | UserError:
         position, index = sample
         record = self.records[index]
-        np.random.seed(derive_seed(self.seed, "view", position) % 2**32)
         try:
-            view = self._mapper_for(record)(_with_ignored(record, self.mapper))
+            view = self._view(index, derive_seed(self.seed, "view", position) % 2**32)
             return view | self.pyramids.at(self.seed, position) if self.pyramids else view
         except (OSError, SizeMismatchError) as error:
             # Returned, since a worker would wrap a raised error in its traceback.
             return UserError(f"cannot load the sample of {record['file_name']}: {error}")
+
+    def _view(self, index: int, seed: int) -> Record:
+        """A few shots come round at the same size and flip many times, and are decoded once."""
+        record = self.records[index]
+        key: tuple = ()
+        if self.room:
+            np.random.seed(seed)
+            blank = np.broadcast_to(np.uint8(0), (record["height"], record["width"], 3))
+            key = (index, *(repr(x.get_transform(blank)) for x in self.mapper.augmentations.augs))
+            if key in self.kept:
+                return self.kept[key]
+        np.random.seed(seed)
+        view = self._mapper_for(record)(_with_ignored(record, self.mapper))
+        if view["image"].nbytes < self.room:
+            self.kept[key] = view
+            self.room -= view["image"].nbytes
+        return view
 
     def _mapper_for(self, record: Record) -> DatasetMapper:
         """Places a random crop so that it keeps the centre of one object, as FSCE does."""

@@ -53,6 +53,13 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
     return content
 
 
+def read_detector(path: str | Path) -> Checkpoint:
+    checkpoint = read_checkpoint(path)
+    if checkpoint["config"]["MODEL.META_ARCHITECTURE"] == "SVDNet":
+        raise UserError(f"{path} is a retrieval model, not a detector")
+    return checkpoint
+
+
 def state_digest(state: Mapping[str, Tensor]) -> str:
     """A hash of the weights alone, whatever else their file holds."""
     digest = hashlib.sha256()

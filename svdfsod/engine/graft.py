@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import yaml
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from torch.nn import functional as F
 
 from ..data import Dataset, describe_configured
 from ..errors import UserError
-from ..files import write_text
-from ..locations import shipped_configs
-from ..recipes import config_from, load_config, non_defaults, read_settings
-from ..settings import flatten, nest
-from .checkpoints import read_checkpoint, write_checkpoint
+from ..recipes import config_from, load_config
+from .checkpoints import read_detector
+from .derived import check_output, write_derived
 from .run import build_seeded
 from .surgery import load_weights
 
@@ -45,15 +42,11 @@ def graft(
         classes: its class names in order, if its data set is not registered here.
         overrides: keys and values in turn, for ``config_file``.
     """
-    recipe = output.with_suffix(".yaml")
-    if used := [path for path in (output, recipe) if path.exists()]:
-        raise UserError(f"{used[0]} exists already; choose another --output")
-    if output.suffix != ".pth":
-        raise UserError(f"--output must end in .pth, not {output}")
+    check_output(output)
     if config_file is None:
         if classes or overrides:
             raise UserError("--classes and settings go with --config-file")
-        source = read_checkpoint(weights)
+        source = read_detector(weights)
         cfg = config_from(source["config"])
         dataset = Dataset(weights, tuple(source["classes"]), tuple(source["novel_classes"]), "")
     else:
@@ -77,22 +70,12 @@ def graft(
         grown = state[key].shape != tensor.shape
         state[key] = F.pad(tensor, (0, tensor.shape[1])) if grown else tensor
 
-    output.parent.mkdir(parents=True, exist_ok=True)
-    names = {"classes": list(dataset.classes), "novel_classes": list(dataset.novel)}
-    training = loaded.checkpoint["training"] if loaded and loaded.checkpoint else None
-    write_checkpoint(
-        output, {"model": state, "config": flatten(cfg), "training": training, **names}
-    )
-
+    checkpoint = loaded.checkpoint if loaded and loaded.checkpoint else {}
+    fields = {"model": state, "training": checkpoint.get("training")}
+    fields |= {"classes": list(dataset.classes), "novel_classes": list(dataset.novel)}
+    fields |= {key: checkpoint[key] for key in checkpoint.keys() & {"prototypes"}}
     data = ("OWN_DATA.",) if cfg.OWN_DATA.TRAIN else () if classes else ("DATASETS.",)
-    kept = ("MODEL.", "INPUT.", "TEST.DETECTIONS", "FEWSHOT.DATA_", *data)
-    settings = {key: value for key, value in non_defaults(cfg).items() if key.startswith(kept)}
-    for key in ("MODEL.DEVICE", "MODEL.ROI_HEADS.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES"):
-        settings.pop(key, None)
-    settings |= read_settings(shipped_configs() / "parts" / "grafted.yaml")
-    settings["MODEL.WEIGHTS"] = str(output.resolve())
-    write_text(recipe, yaml.safe_dump(nest(settings)))
-    return recipe
+    return write_derived(output, cfg, fields, data)
 
 
 def _as_dataset(classes: Sequence[str]) -> list:

@@ -1,6 +1,9 @@
 """Running one job on several processes: our own, or those that ``torchrun`` started."""
 
+import atexit
+import logging
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from multiprocessing.queues import SimpleQueue
@@ -82,5 +85,19 @@ def _in_group(
     dist.init_process_group("nccl" if cuda else "gloo", url, rank=rank, world_size=size)
     try:
         job()
+        dist.barrier()
     finally:
         dist.destroy_process_group()
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    """Ends a process whose job succeeded, before Python takes the interpreter down.
+
+    gloo's threads outlive their group. One that frees a tensor during that shutdown is killed
+    inside a C++ destructor, which aborts the process and fails a finished run.
+    """
+    logging.shutdown()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)

@@ -7,7 +7,8 @@ from detectron2.utils.events import EventStorage
 from torch import nn
 
 from ..data import describe_configured
-from ..modeling import build_detector
+from ..modeling import SVDNet, build_detector
+from ..modeling.svdnet import restraint_phases
 from .logs import quiet_dependencies
 
 
@@ -18,6 +19,8 @@ def dry_run(cfg: CfgNode) -> str:
     cfg.MODEL.DEVICE = "cpu"
     cfg.FEWSHOT.CACHE_GB = 0.0
     model = build_detector(cfg)
+    if isinstance(model, SVDNet):
+        model.add_classifier(1)
     dataset = describe_configured(cfg)[0]
     origin = f" ({dataset.shot_origin} shots)" if dataset.shot_origin else ""
     lines = {
@@ -29,13 +32,18 @@ def dry_run(cfg: CfgNode) -> str:
         "Schedule": describe_schedule(cfg),
         "Losses": ", ".join(_loss_names(cfg, model)),
         "Trains": describe_trainable(model),
+        "Encoder": cfg.MODEL.CALIBRATION.ENCODER if cfg.MODEL.CALIBRATION.ENABLED else "",
         "Output": cfg.OUTPUT_DIR,
     }
+    if isinstance(model, SVDNet):
+        lines["Classes"] = f"the identities in {cfg.RETRIEVAL.FOLDER}"
     return "\n".join(f"{title + ':':<10}{text or 'none'}" for title, text in lines.items())
 
 
 def describe_schedule(cfg: CfgNode) -> str:
     solver, contrastive = cfg.SOLVER, cfg.MODEL.CONTRASTIVE
+    if not solver.MAX_ITER:
+        return "no gradient step"
     decay = solver.LR_SCHEDULER_NAME
     if decay == "WarmupMultiStepLR":
         decay = f"x{solver.GAMMA} at {list(solver.STEPS)}" if solver.STEPS else "no decay"
@@ -48,6 +56,10 @@ def describe_schedule(cfg: CfgNode) -> str:
         text += (
             f"; contrastive weight {contrastive.WEIGHT} at IoU {contrastive.MIN_IOU}, "
             f"halved at {list(contrastive.HALVE_AT)}"
+        )
+    if phases := restraint_phases(cfg):
+        text += (
+            f"; Eigenlayer decorrelated at {[x.start for x in phases]}, held for {len(phases[0])}"
         )
     return text
 

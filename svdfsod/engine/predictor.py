@@ -1,5 +1,6 @@
 """Detection with a checkpoint alone."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,35 +11,59 @@ from torch import Tensor
 
 from ..data.images import inspect_image
 from ..errors import UserError
+from ..modeling.feature_store import FeatureStore
+from ..modeling.folding import fixed_weights
 from ..recipes import config_from, default_device
-from .checkpoints import read_checkpoint
+from .checkpoints import read_detector
 from .logs import quiet_dependencies
 from .run import build_seeded
+from .trainer import autocast
 
 
 class Predictor:
-    """The model in one of our checkpoints, built from the config that the file carries."""
+    """The model in one of our checkpoints, built from the config that the file carries.
+
+    Its ``model`` is for reading: what it derives from the weights is worked out only once.
+    """
+
+    model: Any
 
     def __init__(
-        self, checkpoint: str | Path, device: str | None = None, min_score: float | None = None
+        self,
+        checkpoint: str | Path,
+        device: str | None = None,
+        min_score: float | None = None,
+        calibration: bool | None = None,
     ) -> None:
-        """``min_score`` replaces the low threshold that the model was evaluated with."""
-        content = read_checkpoint(checkpoint)
+        """
+        Args:
+            min_score: replaces the low threshold that the model was evaluated with.
+            calibration: whether to use the checkpoint's prototypes; by default, if it has any.
+        """
+        content = read_detector(checkpoint)
+        prototypes = content.get("prototypes")
+        if calibration and prototypes is None:
+            raise UserError(f"{checkpoint} has no prototypes; `svdfsod add` gives it some")
         self.cfg = config_from(content["config"] | {"MODEL.DEVICE": device or default_device()})
+        self.cfg.MODEL.CALIBRATION.ENABLED = prototypes is not None and calibration is not False
         if min_score is not None:
             self.cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = min_score
             self.cfg.MODEL.RETINANET.SCORE_THRESH_TEST = min_score
         self.classes: list[str] = content["classes"]
         self.novel_classes: list[str] = content["novel_classes"]
         with torch.random.fork_rng(devices=[]):
-            self.model: Any = build_seeded(self.cfg).eval()
+            self.model = build_seeded(self.cfg, FeatureStore()).eval()
         self.model.load_state_dict(content["model"])
+        if self.cfg.MODEL.CALIBRATION.ENABLED:
+            self.model.calibration.start(self.classes, self.novel_classes, prototypes)
         self._mapper = DatasetMapper(self.cfg, is_train=False)
+        self._fixed = ExitStack()
+        self._fixed.enter_context(fixed_weights(self.model))
 
     @torch.no_grad()
     def __call__(self, image: str | Path) -> Instances:
         """The detections in an image file, in the pixels of the upright image."""
-        with quiet_dependencies():
+        with quiet_dependencies(), autocast(self.cfg):
             return self.model([self._read(image)])[0]["instances"].to("cpu")
 
     @torch.no_grad()

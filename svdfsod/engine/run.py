@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -19,18 +20,24 @@ from ..data.records import objects
 from ..data.shots import shot_file_dataset, write_shot_file
 from ..errors import UserError
 from ..evaluation import FewShotEvaluator
+from ..evaluation.retrieval import RetrievalEvaluator
 from ..formats import read_stored
-from ..modeling import build_detector
+from ..modeling import SVDNet, build_detector
+from ..modeling.feature_store import FeatureStore
 from ..seeding import derive_seed
 from ..settings import flatten
 from .checkpoints import Checkpoint
 from .hooks import Monitor, SaveCheckpoints, ShowProgress
+from .imprinting import imprint
 from .logs import RunLog, logger
 from .plan import describe_schedule, describe_trainable
-from .results import Result, format_scores, score, write_result
-from .run_folder import RunFolder
+from .prototypes import fit_prototypes
+from .restraint import RestraintRelaxation
+from .results import Evaluator, Result, Scores, format_scores, score, write_result
+from .run_folder import FINAL, RunFolder
 from .surgery import load_weights
 from .trainer import Diverged, Trainer
+from .weight_files import Weights
 
 
 def train(cfg: CfgNode, resume: bool = False) -> Result | None:
@@ -49,44 +56,61 @@ def train(cfg: CfgNode, resume: bool = False) -> Result | None:
         if cfg.SEED < 0:
             cfg.SEED = comm.all_gather(secrets.randbelow(2**31))[0]
         datasets = [load_configured(cfg, name, train=True) for name in cfg.DATASETS.TRAIN]
-        evaluators = _evaluators(cfg)
-        model = build_seeded(cfg)
+        model = build_seeded(cfg, FeatureStore.from_config(cfg, folder.cache))
+        if isinstance(model, SVDNet):
+            model.add_classifier(len(datasets[0].classes))
+        evaluators = _evaluators(cfg, model)
         fields = _checkpoint_fields(cfg, model, datasets, resumed)
-        trainer = Trainer(cfg, model, [r for data in datasets for r in data.records], resumed)
-        del resumed
-
+        start = resumed["iteration"] + 1 if resumed else 0
         results_path = folder.path / "results.json"
-        if trainer.start_iter == trainer.max_iter and results_path.exists():
+        if resumed and start == cfg.SOLVER.MAX_ITER and results_path.exists():
             result = read_stored(results_path, "result")
             logger.info("The run in %s is complete", folder.path)
             for name, scores in result["tests"].items():
                 logger.info(format_scores(name, scores))
             return result
 
+        if resumed is not None:
+            model.load_state_dict(resumed["model"])
+        fields |= fit_prototypes(cfg, model, datasets, resumed and resumed.get("prototypes"))
+        records = [record for data in datasets for record in data.records]
+        trainer = Trainer(cfg, model, records, resumed) if cfg.SOLVER.MAX_ITER else None
+        del resumed
+
         comm.synchronize()  # every process has looked at the folder before the main one writes
-        hooks: list[HookBase] = [
-            ShowProgress(),
-            Monitor(cfg.TEST.EVAL_PERIOD, partial(score, cfg, model, evaluators)),
-        ]
         if comm.is_main_process():
-            stack.enter_context(folder.claim(cfg, trainer.start_iter))
+            stack.enter_context(folder.claim(cfg, start))
             log.write_to(folder.path / "log.txt")
-            _announce(cfg, model, datasets, folder, trainer.start_iter)
-            writers = [
-                JSONWriter(str(folder.path / "metrics.json")),
-                TensorboardXWriter(str(folder.path), purge_step=trainer.start_iter),
-            ]
-            hooks.append(PeriodicWriter(writers))
-            hooks.append(SaveCheckpoints(folder, cfg.SOLVER.CHECKPOINT_PERIOD, fields))
+            _announce(cfg, model, datasets, folder, start)
         comm.synchronize()
-        trainer.register_hooks(hooks)
-        try:
-            trainer.train()
-        except Diverged as error:
-            newest = folder.newest_checkpoint()
-            kept = f"The last good checkpoint is {newest}." if newest else "None was saved yet."
-            raise Diverged(f"{error} {kept} A lower SOLVER.BASE_LR may help.") from error
+        if trainer is not None:
+            _take_steps(trainer, folder, fields, partial(score, cfg, model, evaluators))
+        elif comm.is_main_process():
+            folder.save(FINAL, fields | {"model": model.state_dict(), "iteration": -1})
         return _finish(cfg, model, evaluators, folder, fields["training"])
+
+
+def _take_steps(
+    trainer: Trainer, folder: RunFolder, fields: Checkpoint, test: Callable[[], dict[str, Scores]]
+) -> None:
+    cfg = trainer.cfg
+    hooks: list[HookBase] = [ShowProgress(), Monitor(cfg.TEST.EVAL_PERIOD, test)]
+    if cfg.MODEL.EIGENLAYER.ENABLED:
+        hooks.append(RestraintRelaxation(cfg))
+    if comm.is_main_process():
+        writers = [
+            JSONWriter(str(folder.path / "metrics.json")),
+            TensorboardXWriter(str(folder.path), purge_step=trainer.start_iter),
+        ]
+        hooks.append(PeriodicWriter(writers))
+        hooks.append(SaveCheckpoints(folder, cfg.SOLVER.CHECKPOINT_PERIOD, fields))
+    trainer.register_hooks(hooks)
+    try:
+        trainer.train()
+    except Diverged as error:
+        newest = folder.newest_checkpoint()
+        kept = f"The last good checkpoint is {newest}." if newest else "None was saved yet."
+        raise Diverged(f"{error} {kept} A lower SOLVER.BASE_LR may help.") from error
 
 
 def evaluate(cfg: CfgNode, resume: bool = False) -> Result | None:
@@ -102,41 +126,67 @@ def evaluate(cfg: CfgNode, resume: bool = False) -> Result | None:
         folder = RunFolder(cfg.OUTPUT_DIR)
         if resume and (newest := folder.newest_checkpoint()):
             cfg.MODEL.WEIGHTS = str(newest)
-        evaluators = _evaluators(cfg)
         model = build_seeded(cfg)
+        evaluators = _evaluators(cfg, model)
         weights, _ = load_weights(model, cfg, evaluators[0].dataset, training=False)
+        checkpoint = weights.checkpoint if weights and weights.checkpoint else {}
+        if cfg.MODEL.CALIBRATION.ENABLED:
+            _calibrate_for_testing(cfg, model, evaluators[0].dataset, checkpoint)
         if comm.is_main_process():
             folder = RunFolder(folder.new_evaluation())
             log.write_to(folder.path / "log.txt")
-        training = weights.checkpoint["training"] if weights and weights.checkpoint else None
-        return _finish(cfg, model, evaluators, folder, training)
+        return _finish(cfg, model, evaluators, folder, checkpoint.get("training"))
 
 
-def _evaluators(cfg: CfgNode) -> list[FewShotEvaluator]:
-    return [FewShotEvaluator(load_configured(cfg, name, train=False)) for name in cfg.DATASETS.TEST]
+def _calibrate_for_testing(cfg: CfgNode, model: Any, test: Dataset, checkpoint: Checkpoint) -> None:
+    """The checkpoint's prototypes, or new ones from the very shots that it was trained on."""
+    if (stored := checkpoint.get("prototypes")) and model.calibration.can_use(stored):
+        model.calibration.start(test.classes, test.novel, stored)
+        return
+    datasets = [load_configured(cfg, name, train=True) for name in cfg.DATASETS.TRAIN]
+    training = checkpoint.get("training")
+    if not datasets or (training and training["data_sha256"] != _data_digest(datasets)):
+        raise UserError(
+            f"{cfg.MODEL.WEIGHTS} has no prototypes for this MODEL.CALIBRATION, and DATASETS.TRAIN "
+            "is not what it was trained on. Check FEWSHOT.SPLIT, SHOTS and SEED."
+        )
+    fit_prototypes(cfg, model, datasets)
 
 
-def build_seeded(cfg: CfgNode) -> nn.Module:
+def _data_digest(datasets: list[Dataset]) -> str:
+    return hashlib.sha256("".join(data.digest() for data in datasets).encode()).hexdigest()
+
+
+def _evaluators(cfg: CfgNode, model: nn.Module) -> list[Evaluator]:
+    datasets = [load_configured(cfg, name, train=False) for name in cfg.DATASETS.TEST]
+    if isinstance(model, SVDNet):
+        compare = model.eigenlayer if cfg.RETRIEVAL.COMPARE else None
+        return [RetrievalEvaluator(dataset, compare) for dataset in datasets]
+    return [FewShotEvaluator(dataset) for dataset in datasets]
+
+
+def build_seeded(cfg: CfgNode, store: FeatureStore | None = None) -> Any:
     """The detector, with the random weights that ``SEED`` gives in every process."""
     if cfg.MODEL.DEVICE.startswith("cuda") and not torch.cuda.is_available():
         raise UserError("MODEL.DEVICE is cuda, but PyTorch sees no GPU; leave it out")
     torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
     torch.manual_seed(derive_seed(cfg.SEED, "weights"))
-    return build_detector(cfg)
+    return build_detector(cfg, store)
 
 
 def _checkpoint_fields(
     cfg: CfgNode, model: nn.Module, datasets: list[Dataset], resumed: Checkpoint | None
 ) -> Checkpoint:
     """What each checkpoint says of the run. A new run's starting weights are loaded on the way."""
-    digest = hashlib.sha256("".join(data.digest() for data in datasets).encode()).hexdigest()
-    first = datasets[0]
+    digest, first = _data_digest(datasets), datasets[0]
     if resumed is not None:
         training = resumed["training"]
         if training["data_sha256"] != digest:
             raise UserError(f"the training data have changed since the run in {cfg.OUTPUT_DIR}")
     else:
         start, weights_digest = load_weights(model, cfg, first, training=True)
+        if start and cfg.FEWSHOT.STAGE == "finetune" and cfg.FEWSHOT.PREDICTOR_INIT == "imprint":
+            imprint(cfg, model, datasets, _unseen_classes(start, first))
         is_few_shot = first.shot_origin is not None
         training = {
             "datasets": [data.name for data in datasets],
@@ -160,10 +210,19 @@ def _checkpoint_fields(
     }
 
 
+def _unseen_classes(start: Weights, dataset: Dataset) -> list[str]:
+    if start.checkpoint is None:
+        return list(dataset.novel)
+    return [name for name in dataset.classes if name not in start.checkpoint["classes"]]
+
+
 def _announce(
     cfg: CfgNode, model: nn.Module, datasets: list[Dataset], folder: RunFolder, start_step: int
 ) -> None:
     for dataset in datasets:
+        if isinstance(model, SVDNet):
+            logger.info("%d images of %d identities", len(dataset.records), len(dataset.classes))
+            continue
         counts = ", ".join(f"{name} {count}" for name, count in dataset.counts().items())
         origin = f" ({dataset.shot_origin} shots)" if dataset.shot_origin else ""
         logger.info("Objects in %s%s: %s", dataset.name, origin, counts)
@@ -179,7 +238,7 @@ def _announce(
 def _finish(
     cfg: CfgNode,
     model: nn.Module,
-    evaluators: list[FewShotEvaluator],
+    evaluators: list[Evaluator],
     folder: RunFolder,
     training: dict[str, Any] | None,
 ) -> Result | None:

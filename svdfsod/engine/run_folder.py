@@ -1,6 +1,7 @@
 """A run's output folder: never overwritten, used by one run at a time, and safe to resume."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,12 +17,14 @@ from ..settings import FREE_KEYS, TABLE_KEYS, Settings, differences, flatten, ne
 from .checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 
 FINAL = "model_final.pth"
+CACHE = ".svdfsod-cache"  # features that are kept only while a run or a sweep goes on
 _OUTPUTS = ("config.yaml", "overrides.yaml", "metrics.json", "results.json", "shots.json")
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
+        self.cache = self.path / CACHE
         self._found = self._contents()
 
     def _contents(self) -> list[str]:
@@ -86,7 +89,10 @@ class RunFolder:
                 portable = nest(non_defaults(cfg))
                 write_text(self.path / "overrides.yaml", yaml.safe_dump(portable))
             self._drop_metrics_from(start_step)
-            yield
+            try:
+                yield
+            finally:
+                shutil.rmtree(self.cache, ignore_errors=True)
         finally:
             lock.release()
 

@@ -30,10 +30,13 @@ _TRUNK_EXTRAS = re.compile(r"(stem\.)?(fc|fc1000|linear)\.|stem\.conv1\.bias")
 # Keys that may be in the file alone or in the model alone.
 _NO_WEIGHTS = r"num_batches_tracked$|cell_anchors|^pixel_(mean|std)$"
 _OPTIONAL = re.compile(_NO_WEIGHTS + r"|^roi_heads\.(encoder|dictionary\.remap)\.")
-_DROPPED_HEADS = re.compile(r"roi_heads\.(mask|keypoint)_head\.")  # a model may do without
-# A cosine classifier takes over from a linear one, or the reverse, only in fine-tuning.
+_DROPPED_HEADS = re.compile(
+    r"roi_heads\.(mask|keypoint)_head\.|identities\."
+)  # a model may do without
+# A cosine classifier takes over from a linear one, or the reverse, only in fine-tuning. An
+# Eigenlayer may join then too, as the identity.
 _OPTIONAL_IN_FINETUNING = re.compile(
-    _OPTIONAL.pattern + r"|cls_score\.bias$|predictor\.(\d+\.)?scale$"
+    _OPTIONAL.pattern + r"|cls_score\.bias$|predictor\.(\d+\.)?(scale|eigenlayer\.weight)$"
 )
 
 
@@ -116,7 +119,8 @@ def _check_keys(source: str, state: State, own: State, optional: re.Pattern) -> 
     unused = [
         key
         for key in state
-        if key not in own and not optional.search(key) and not _DROPPED_HEADS.match(key)
+        if key not in own
+        and ("eigenlayer" in key or not (optional.search(key) or _DROPPED_HEADS.match(key)))
     ]
     shapes = [
         f"{key} is {tuple(state[key].shape)} there and {tuple(own[key].shape)} here"

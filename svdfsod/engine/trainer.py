@@ -17,12 +17,19 @@ from torch.nn.parallel import DistributedDataParallel
 from ..data import build_train_loader
 from ..data.records import Record
 from ..errors import UserError, some
+from ..modeling.folding import fixed_weights
 from ..seeding import derive_seed
 from .checkpoints import Checkpoint, non_finite
 
 
 class Diverged(UserError):
     """A loss, a gradient or a weight is NaN or infinite."""
+
+
+def autocast(cfg: CfgNode) -> torch.autocast:
+    """The one switch for mixed precision, in training and in testing."""
+    device = torch.device(cfg.MODEL.DEVICE).type
+    return torch.autocast(device, torch.bfloat16, cfg.SOLVER.AMP.ENABLED)
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
@@ -62,6 +69,7 @@ class Trainer(TrainerBase):
         records: list[Record],
         resumed: Checkpoint | None = None,
     ) -> None:
+        """The model must have the weights of ``resumed`` already."""
         super().__init__()
         per_step = cfg.SOLVER.IMS_PER_BATCH // cfg.SOLVER.IMS_PER_MICRO_BATCH
         if per_step % (processes := comm.get_world_size()):
@@ -75,7 +83,6 @@ class Trainer(TrainerBase):
         self.scheduler = build_lr_scheduler(cfg, self.optimizer)
         self.max_iter = cfg.SOLVER.MAX_ITER
         if resumed is not None:
-            model.load_state_dict(resumed["model"])
             self.optimizer.load_state_dict(resumed["optimizer"])
             self.scheduler.load_state_dict(resumed["scheduler"])
             vars(model).update(resumed["averages"])
@@ -83,14 +90,14 @@ class Trainer(TrainerBase):
         self.trainable = {key: p for key, p in model.named_parameters() if p.requires_grad}
         self.losses: dict[str, float] = {}
         self._batches = build_train_loader(cfg, records, self.start_iter)
-        self._device = torch.device(cfg.MODEL.DEVICE).type
         self._parallel = None
         if processes > 1:
             self._parallel = DistributedDataParallel(model, broadcast_buffers=False)
 
     def train(self) -> None:
         self.model.train()
-        super().train(self.start_iter, self.max_iter)
+        with fixed_weights(self.model, frozen_only=True):
+            super().train(self.start_iter, self.max_iter)
 
     def run_step(self) -> None:
         self.optimizer.zero_grad()
@@ -124,7 +131,7 @@ class Trainer(TrainerBase):
         parallel = self._parallel
         with parallel.no_sync() if parallel and slot != self.slots[-1] else nullcontext():
             try:
-                with torch.autocast(self._device, torch.bfloat16, self.cfg.SOLVER.AMP.ENABLED):
+                with autocast(self.cfg):
                     losses = (parallel or self.model)(batch)
             except FloatingPointError as error:
                 raise self.diverged("the RPN's output") from error

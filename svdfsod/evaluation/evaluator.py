@@ -75,6 +75,14 @@ class FewShotEvaluator(DatasetEvaluator):
             for c, name in enumerate(classes)
         }
 
+    def scores(self) -> dict[str, Any]:
+        """A result's ``means`` and ``per_class``, on the main process."""
+        per_class = self.per_class()
+        return per_class and {
+            "means": summarise(per_class, self.dataset.novel),
+            "per_class": per_class,
+        }
+
     def evaluate(self) -> dict[str, dict[str, float]]:
         """Detectron2's form: ``{"bbox": {"nAP50": ..., "AP50-bird": ...}}``, NaN if undefined."""
         if not (per_class := self.per_class()):

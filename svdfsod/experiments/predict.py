@@ -22,6 +22,7 @@ def predict(
     min_score: float = 0.5,
     maps: bool = False,
     device: str | None = None,
+    calibration: bool | None = None,
 ) -> dict[str, Any]:
     """Write a picture of each image and ``detections.json`` to a new folder.
 
@@ -29,6 +30,7 @@ def predict(
         images: files, and folders to search.
         min_score: the least score that is drawn and written.
         maps: also draw G, D, the codewords and the singular values.
+        calibration: whether to use the checkpoint's prototypes; by default, if it has any.
 
     Returns:
         The content of ``detections.json``. Its ``skipped`` says why an image could not be read.
@@ -38,7 +40,7 @@ def predict(
         raise UserError(f"{output} is not empty; choose another output folder")
     paths = _image_files([images] if isinstance(images, str | Path) else list(images))
     with RunLog():
-        predictor = Predictor(checkpoint, device, min_score)
+        predictor = Predictor(checkpoint, device, min_score, calibration)
         if maps and not isinstance(predictor.model.backbone, SVDBackbone):
             raise UserError(f"{checkpoint} has no SVD split, and so no maps; see `svdfsod graft`")
         output.mkdir(parents=True, exist_ok=True)

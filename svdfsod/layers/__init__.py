@@ -7,6 +7,7 @@ z RoIs of o x o cells.
 from .contrastive import contrastive_loss
 from .cosine import CosineLinear
 from .decoupling import Decouple, scale_gradient
+from .eigenlayer import EigenLayer
 from .encoding import Codebook, encode
 from .released import ReleasedCodebook, ReleasedRemap
 from .remap import Remap, consistency_loss
@@ -16,6 +17,7 @@ __all__ = [
     "Codebook",
     "CosineLinear",
     "Decouple",
+    "EigenLayer",
     "ReleasedCodebook",
     "ReleasedRemap",
     "Remap",

@@ -15,6 +15,8 @@ from .roi_heads import (
 )
 from .rpn import IgnoringRPN
 from .short_fpn import build_short_fpn_backbone
+from .sparse_rpn import SparseRPNHead
+from .svdnet import SVDNet
 
 __all__ = [
     "Dictionary",
@@ -30,6 +32,8 @@ __all__ = [
     "IgnoringRPN",
     "LinearEndBoxHead",
     "SVDBackbone",
+    "SVDNet",
+    "SparseRPNHead",
     "build_detector",
     "build_short_fpn_backbone",
     "build_svd_backbone",

@@ -1,5 +1,8 @@
 """What all our RoI heads share: from pooled features to scores and the extra losses."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +14,20 @@ from torch import Tensor, nn
 
 from ..errors import UserError
 from ..layers import consistency_loss
+from ..layers.precision import at_least_float32
 from .contrastive import ContrastiveHead
 from .dictionary import Dictionary
-from .predictor import FewShotOutputLayers
+from .feature_store import Features
+from .predictor import FewShotOutputLayers, Suppress
+
+Rescore = Callable[[Tensor, Tensor, Suppress], Instances]
 
 
 class BoxBranch(ROIHeads):
     """Eq. 3 to 6 and the hosts' additions, for any of Detectron2's RoI heads."""
 
     uses_dictionary = False
+    _rescorers: Sequence[Rescore] = ()
 
     @configurable
     def __init__(
@@ -69,46 +77,69 @@ class BoxBranch(ROIHeads):
     def _encode(self, features: dict[str, Tensor]) -> Tensor | None:
         return None if self.dictionary is None else self.dictionary(features)
 
-    def _classify(
-        self,
-        pooled: Tensor,
-        x: Tensor,
-        codes: Tensor | None,
-        proposals: list[Instances],
-        phi: nn.Module,
-        predictor: FewShotOutputLayers,
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The scores y, and in training the extra losses, from P, phi(P) and each image's code."""
-        inputs: list[tuple[Tensor, ...]] = [(x,)]
-        dictionary, losses = self.dictionary, {}
+    def _describe(
+        self, pooled: Tensor, x: Tensor, codes: Tensor | None, phi: nn.Module
+    ) -> Features:
+        """What the predictor reads, from P, phi(P) and each image's code."""
+        rois, dictionary = {"x": x}, self.dictionary
         if dictionary is not None and codes is not None:
-            per_image = zip(codes, proposals, strict=True)
-            inputs = [(x, torch.cat([code.expand(len(p), -1) for code, p in per_image]))]
+            rois["codes"] = codes
             if self.training and dictionary.remap is not None:
                 remapped = dictionary.remap(pooled, dictionary.codebook.codewords, phi)
-                inputs.append(dictionary.remap.arrange(x, remapped.flatten(1)))
-        scores, *remapped_scores = predictor.classify(*inputs)
+                rois["remapped"] = remapped.flatten(1)
+        return rois
+
+    def _predictions(
+        self, rois: Features, proposals: list[Instances], predictor: FewShotOutputLayers
+    ) -> tuple[tuple[Tensor, Tensor], dict[str, Tensor]]:
+        """The scores y with the box deltas, and in training the extra losses."""
+        x, dictionary, losses = predictor.eigenlayer(rois["x"]), self.dictionary, {}
+        inputs: list[tuple[Tensor, ...]] = [(x,)]
+        if dictionary is not None:
+            per_image = zip(rois["codes"], proposals, strict=True)
+            inputs = [(x, torch.cat([code.expand(len(p), -1) for code, p in per_image]))]
+            if self.training and dictionary.remap is not None:
+                inputs.append(dictionary.remap.arrange(x, predictor.eigenlayer(rois["remapped"])))
+        scores, *remapped_scores = at_least_float32(predictor.classify(*inputs))
         if dictionary is not None and remapped_scores:
             losses["loss_kl"] = dictionary.kl_weight * consistency_loss(scores, *remapped_scores)
         if self.training and self.encoder is not None:
-            losses["loss_contrastive"] = self.encoder(x, proposals)
-        return scores, losses
+            losses["loss_contrastive"] = self.encoder(rois["x"], proposals)
+        return (scores, predictor.bbox_pred(rois.get("regressed", x))), losses
 
-    def _boxes(
-        self,
-        pooled: Tensor,
-        x: Tensor,
-        regressed: Tensor,
-        features: dict[str, Tensor],
-        proposals: list[Instances],
-    ) -> Any:
+    def predict(self, rois: Features, proposals: list[Instances]) -> Any:
         """A single stage's losses in training, and otherwise each image's detections."""
-        predictor, codes = self.box_predictor, self._encode(features)
-        scores, losses = self._classify(pooled, x, codes, proposals, self.phi, predictor)
-        predictions = (scores, predictor.bbox_pred(regressed))
+        predictor = self.box_predictor
+        predictions, losses = self._predictions(rois, proposals, predictor)
         if self.training:
             return predictor.losses(predictions, proposals) | losses
-        return predictor.inference(predictions, proposals)[0]
+        boxes = predictor.predict_boxes(predictions, proposals)
+        return self._detect(
+            boxes, predictor.predict_probs(predictions, proposals), proposals, predictor
+        )
+
+    @contextmanager
+    def rescoring(self, rescorers: Sequence[Rescore]) -> Iterator[None]:
+        """In here, each image's own function makes the detections from its boxes and scores."""
+        self._rescorers = rescorers
+        try:
+            yield
+        finally:
+            self._rescorers = ()
+
+    def _detect(
+        self,
+        boxes: Sequence[Tensor],
+        scores: Sequence[Tensor],
+        proposals: list[Instances],
+        predictor: FewShotOutputLayers,
+    ) -> list[Instances]:
+        found = []
+        for i, candidates in enumerate(zip(boxes, scores, strict=True)):
+            suppress = partial(predictor.suppress, image_size=proposals[i].image_size)
+            rescore = self._rescorers[i] if self._rescorers else None
+            found.append(rescore(*candidates, suppress) if rescore else suppress(*candidates))
+        return found
 
 
 def _width(predictor: Any) -> int:

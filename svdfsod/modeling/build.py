@@ -1,6 +1,7 @@
 """Building a detector for one stage of training: its parts, what is frozen, and the cache."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.layers import FrozenBatchNorm2d
@@ -10,16 +11,73 @@ from torch import nn
 from ..errors import UserError
 from .backbone import SVDBackbone
 from .box_branch import BoxBranch
+from .calibration import PRESETS
 from .feature_cache import CachedTrunk
+from .feature_store import FeatureStore
+from .folding import fold_batch_norm
+from .head_cache import HeadCache, frozen_tensors
+from .rcnn import FewShotRCNN
+from .roi_heads import DictionaryROIHeads, FewShotROIHeads
+from .svdnet import SVDNet
+
+# Our subclasses have the stock classes' keys and, with nothing switched on, their behaviour.
+FEW_SHOT_HEADS = {
+    "StandardROIHeads": "FewShotROIHeads",
+    "Res5ROIHeads": "FewShotRes5ROIHeads",
+    "CascadeROIHeads": "FewShotCascadeROIHeads",
+}
 
 
-def build_detector(cfg: CfgNode) -> nn.Module:
-    """Detectron2's ``build_model``, then ``FEWSHOT.FREEZE`` and the cache of a frozen trunk."""
-    model = build_model(cfg)
+def build_detector(cfg: CfgNode, store: FeatureStore | None = None) -> nn.Module:
+    """Detectron2's ``build_model``, then freezing, calibration and the caches."""
+    model = build_model(with_our_classes(cfg))
     freeze(model, cfg.FEWSHOT.FREEZE)
+    fold_batch_norm(model)
+    store = store or FeatureStore.from_config(cfg)
+    if cfg.MODEL.CALIBRATION.ENABLED:
+        model.calibration = PRESETS[cfg.MODEL.CALIBRATION.PRESET](cfg, store)
     views_repeat = not cfg.INPUT.CROP.ENABLED
-    _cache_frozen_trunk(model, int(cfg.FEWSHOT.CACHE_GB * 2**30) if views_repeat else 0)
+    if views_repeat and _only_the_predictor_learns(model):
+        model.head_cache = HeadCache(model, store, _settings_under_the_predictor(cfg))
+        store = FeatureStore()  # the trunk's features would only crowd out the head's
+    if not isinstance(model, SVDNet):
+        _cache_frozen_trunk(model, store, views_repeat)
     return model.to(cfg.MODEL.DEVICE)
+
+
+def with_our_classes(cfg: CfgNode) -> CfgNode:
+    """The config as it is built: some switches and the head cache need our subclasses."""
+    cfg = cfg.clone()
+    cfg.defrost()
+    model = cfg.MODEL
+    if model.META_ARCHITECTURE == "GeneralizedRCNN":
+        model.META_ARCHITECTURE = "FewShotRCNN"
+    if model.CALIBRATION.ENABLED or model.EIGENLAYER.ENABLED:
+        model.ROI_HEADS.NAME = FEW_SHOT_HEADS.get(model.ROI_HEADS.NAME, model.ROI_HEADS.NAME)
+    return cfg
+
+
+def _only_the_predictor_learns(model: Any) -> bool:
+    return (
+        type(model) is FewShotRCNN
+        and type(heads := model.roi_heads) in (FewShotROIHeads, DictionaryROIHeads)
+        and not (heads.mask_on or heads.keypoint_on or model.refinement or model.affine_rcnn)
+        and not _varies(model)
+        and frozen_tensors(model) is not None
+    )
+
+
+def _settings_under_the_predictor(cfg: CfgNode) -> str:
+    above = ("WEIGHTS", "CLASSIFIER", "CALIBRATION", "CONTRASTIVE", "EIGENLAYER")
+    return repr({key: value for key, value in cfg.MODEL.items() if key not in above})
+
+
+def _varies(part: nn.Module) -> bool:
+    """Layers that draw numbers or gather statistics give other features at every pass."""
+    return any(
+        isinstance(layer, nn.modules.batchnorm._BatchNorm) or "drop" in type(layer).__name__.lower()
+        for layer in part.modules()
+    )
 
 
 def freeze(model: nn.Module, parts: Iterable[str]) -> None:
@@ -42,7 +100,7 @@ def freeze(model: nn.Module, parts: Iterable[str]) -> None:
                 heads.dictionary.requires_grad_(False)
 
 
-def _cache_frozen_trunk(model: nn.Module, max_bytes: int) -> None:
+def _cache_frozen_trunk(model: nn.Module, store: FeatureStore, views_repeat: bool) -> None:
     """The trunk is what lies under a feature pyramid, or else the whole plain backbone."""
     owner, name = model, "backbone"
     if isinstance(getattr(owner, name), SVDBackbone):
@@ -51,11 +109,6 @@ def _cache_frozen_trunk(model: nn.Module, max_bytes: int) -> None:
     if hasattr(getattr(owner, name), "bottom_up"):
         owner, name = getattr(owner, name), "bottom_up"
     trunk = getattr(owner, name)
-    # Layers that draw numbers or gather statistics give other features at every pass.
-    varies = any(
-        isinstance(layer, nn.modules.batchnorm._BatchNorm) or "drop" in type(layer).__name__.lower()
-        for layer in trunk.modules()
-    )
-    if not varies and not any(parameter.requires_grad for parameter in trunk.parameters()):
+    if not _varies(trunk) and not any(parameter.requires_grad for parameter in trunk.parameters()):
         table = vars(owner) if name == "wrapped" else owner._modules
-        table[name] = CachedTrunk(trunk, max_bytes, divisibility)
+        table[name] = CachedTrunk(trunk, store, divisibility, views_repeat)

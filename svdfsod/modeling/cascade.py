@@ -14,12 +14,18 @@ from ..layers import scale_gradient
 from .box_branch import BoxBranch
 
 
+class _Stage(NamedTuple):
+    predictions: tuple[Tensor, Tensor]
+    proposals: list[Instances]
+    losses: dict[str, Tensor]
+
+
 class _Level(NamedTuple):
     """A map, with what the stages need beside it. Detectron2's loop hands on only the maps."""
 
     features: Tensor
     codes: Tensor | None
-    losses: list[dict[str, Tensor]]
+    stages: list[_Stage]
 
 
 @ROI_HEADS_REGISTRY.register()
@@ -40,12 +46,21 @@ class FewShotCascadeROIHeads(BoxBranch, CascadeROIHeads):
         targets: list[Instances] | None = None,
     ) -> Any:
         codes = self._encode(features)
-        stages: list[dict[str, Tensor]] = []
+        stages: list[_Stage] = []
         levels = {name: _Level(features[name], codes, stages) for name in self.box_in_features}
         result = super()._forward_box(levels, proposals, targets)
-        for name in stages[0]:
-            result[name] = torch.stack([losses[name] for losses in stages]).mean()
+        if self._rescorers:
+            return self._detect_again(stages)
+        for name in stages[0].losses:
+            result[name] = torch.stack([stage.losses[name] for stage in stages]).mean()
         return result
+
+    def _detect_again(self, stages: list[_Stage]) -> list[Instances]:
+        """Detectron2's loop ends in its own NMS, so rescoring starts over from the stages."""
+        last, (predictions, proposals, _) = self.box_predictor[-1], stages[-1]
+        per_stage = [last.predict_probs(stage.predictions, proposals) for stage in stages]
+        scores = [torch.stack(image).mean(0) for image in zip(*per_stage, strict=True)]
+        return self._detect(last.predict_boxes(predictions, proposals), scores, proposals, last)
 
     def _run_stage(
         self, levels: list[_Level], proposals: list[Instances], stage: int
@@ -55,9 +70,10 @@ class FewShotCascadeROIHeads(BoxBranch, CascadeROIHeads):
         pooled = scale_gradient(pooled, 1 / self.num_cascade_stages)
         phi, predictor = self.box_head[stage], self.box_predictor[stage]
         x = phi(pooled).flatten(1)
-        scores, losses = self._classify(pooled, x, codes, proposals, phi, predictor)
-        levels[0].losses.append(losses)
-        return scores, predictor.bbox_pred(x)
+        rois = self._describe(pooled, x, codes, phi)
+        predictions, losses = self._predictions(rois, proposals, predictor)
+        levels[0].stages.append(_Stage(predictions, proposals, losses))
+        return predictions
 
     def _match_and_label_boxes(self, *args: Any) -> list[Instances]:
         """Leaves out the boxes that have moved onto an ignored object."""

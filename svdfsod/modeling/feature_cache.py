@@ -1,80 +1,89 @@
 """Computing a frozen trunk's features once per view."""
 
-import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from detectron2.modeling import Backbone
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .feature_store import Features, FeatureStore, Fingerprint, arithmetic
+from .folding import Holding
 from .wrapper import BackboneWrapper, ceil_div, image_extents
 
 
-class CachedTrunk(BackboneWrapper):
-    """Runs a frozen trunk on each training image alone, and keeps the features in host memory.
+class CachedTrunk(BackboneWrapper, Holding):
+    """Runs a frozen trunk on each image alone, and keeps the features in a store.
 
     An image is run alone whether or not it is kept, so results are the same for any bound. The
-    key is a hash of the pixels, and any change to the weights, the device or autocast empties the
-    cache. Once full, it keeps what it has: views come round in random order, so evicting one for
-    another would gain nothing.
+    key is a hash of the pixels, the weights and the arithmetic.
     """
 
-    def __init__(self, trunk: Backbone, max_bytes: int, size_divisibility: int = 0) -> None:
-        """``size_divisibility`` is what the detector pads a lone image to."""
+    def __init__(
+        self,
+        trunk: Backbone,
+        store: FeatureStore,
+        size_divisibility: int = 0,
+        views_repeat: bool = True,
+    ) -> None:
+        """
+        Args:
+            size_divisibility: what the detector pads a lone image to.
+            views_repeat: whether a training view ever comes round again.
+        """
         super().__init__(trunk)
-        self.max_bytes = max_bytes
+        self.store, self.views_repeat = store, views_repeat
         self.step = max(size_divisibility, 1)
         self.strides = {name: shape.stride for name, shape in trunk.output_shape().items()}
-        self.views: dict[tuple, dict[str, Tensor]] = {}
-        self.bytes = self.hits = self.misses = 0
-        self._state: tuple = ()
+        self._fingerprint = Fingerprint(f"{trunk} {self.strides}")
 
-    def forward(self, images: Tensor) -> dict[str, Tensor]:
-        thawed = any(parameter.requires_grad for parameter in self.parameters())
-        if not self.training or thawed or images.requires_grad:
+    def derive(self) -> str | None:
+        """The trunk's fingerprint, or None if it has been thawed."""
+        if any(parameter.requires_grad for parameter in self.parameters()):
+            return None
+        return self._fingerprint.of([*self.parameters(), *self.buffers()])
+
+    def forward(self, images: Tensor) -> Features:
+        if images.requires_grad or (source := self.derived()) is None:
             return self.wrapped(images)
-        if self.max_bytes and (state := self._current_state(images)) != self._state:
-            self.views, self.bytes, self._state = {}, 0, state
-
+        source += arithmetic(images.device)
         alone = [
-            self._features(images[i : i + 1, :, : self._padded(h), : self._padded(w)].contiguous())
+            self._features(source, images[i : i + 1, :, : self._padded(h), : self._padded(w)])
             for i, (h, w) in enumerate(image_extents(images))
         ]
         batch = {}
         for name, stride in self.strides.items():
-            height, width = (ceil_div(side, stride) for side in images.shape[2:])
-            maps = [features[name].to(images.device) for features in alone]
-            batch[name] = torch.cat(
-                [F.pad(x, (0, width - x.shape[3], 0, height - x.shape[2])) for x in maps]
-            )
+            size = [ceil_div(side, stride) for side in images.shape[2:]]
+            batch[name] = torch.cat([_pad(x[name].to(images.device), *size) for x in alone])
         return batch
 
     def _padded(self, side: int) -> int:
         return ceil_div(side, self.step) * self.step
 
-    def _current_state(self, images: Tensor) -> tuple:
-        tensors = [*self.parameters(), *self.buffers()]
-        device = images.device.type
-        return (
-            images.device,
-            torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-            [(tensor.data_ptr(), tensor._version) for tensor in tensors],
-            # A write through `.data` leaves the version as it was.
-            torch.stack([tensor.sum() for tensor in tensors]).tolist(),
+    def _features(self, source: str, image: Tensor) -> Features:
+        image = image.contiguous()
+        if self.training and not self.views_repeat:
+            return {name: x.contiguous() for name, x in self.wrapped(image).items()}
+        return self.store.fetch(
+            source, [image], lambda: self.wrapped(image), repeats=self.training, disk=image.is_cpu
         )
 
-    def _features(self, image: Tensor) -> dict[str, Tensor]:
-        if not self.max_bytes:
-            return self.wrapped(image)
-        pixels = image.cpu().view(torch.uint8).numpy()
-        key = (image.shape, image.dtype, hashlib.sha256(pixels.data).digest())
-        if key in self.views:
-            self.hits += 1
-            return self.views[key]
-        self.misses += 1
-        features = self.wrapped(image)
-        size = sum(x.nbytes for x in features.values())
-        if self.bytes + size <= self.max_bytes:
-            self.views[key] = {name: x.cpu() for name, x in features.items()}
-            self.bytes += size
-        return features
+
+def _pad(x: Tensor, height: int, width: int) -> Tensor:
+    missing = (0, width - x.shape[3], 0, height - x.shape[2])
+    return F.pad(x, missing) if any(missing) else x
+
+
+@contextmanager
+def passing_views(backbone: nn.Module) -> Iterator[None]:
+    """The training views in here will not come round again, so none is kept."""
+    parts = [*backbone.modules(), getattr(backbone, "wrapped", None)]
+    caches = [part for part in parts if isinstance(part, CachedTrunk) and part.views_repeat]
+    for cache in caches:
+        cache.views_repeat = False
+    try:
+        yield
+    finally:
+        for cache in caches:
+            cache.views_repeat = True

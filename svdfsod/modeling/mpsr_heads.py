@@ -4,10 +4,11 @@ from typing import Any
 
 from detectron2.config import configurable
 from detectron2.modeling import ROI_BOX_HEAD_REGISTRY, RPN_HEAD_REGISTRY
-from detectron2.modeling.proposal_generator import StandardRPNHead
 from detectron2.modeling.roi_heads import FastRCNNConvFCHead
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from .sparse_rpn import SparseRPNHead
 
 
 @ROI_BOX_HEAD_REGISTRY.register()
@@ -40,7 +41,7 @@ class _FactoredObjectness(nn.Module):
 
 
 @RPN_HEAD_REGISTRY.register()
-class FactoredRPNHead(StandardRPNHead):
+class FactoredRPNHead(SparseRPNHead):
     """Detectron2's RPN head with MPSR's two-layer objectness."""
 
     @configurable

@@ -1,17 +1,21 @@
 """The box predictor: a linear or cosine classifier, over one half or the two of Eq. 3."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import FastRCNNOutputLayers
+from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference_single_image
+from detectron2.structures import Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..errors import UserError
-from ..layers import CosineLinear
+from ..layers import CosineLinear, EigenLayer
+
+Suppress = Callable[[Tensor, Tensor], Instances]  # from boxes and probabilities to detections
 
 
 class FewShotOutputLayers(FastRCNNOutputLayers):
@@ -25,6 +29,7 @@ class FewShotOutputLayers(FastRCNNOutputLayers):
         classifier: str = "linear",
         cosine_scale: float = 20.0,
         dropout: float = 0.0,
+        eigenlayer: bool = False,
         halves: int = 1,
         regression_shape: ShapeSpec | None = None,
         **kwargs: Any,
@@ -35,6 +40,8 @@ class FewShotOutputLayers(FastRCNNOutputLayers):
             classifier: "linear" or "cosine".
             cosine_scale: the factor on the cosines; at -1 it is learned, starting from 20.
             dropout: the probability of dropping each of the classifier's inputs.
+            eigenlayer: whether phi(P) goes through an Eigenlayer first. It starts as the
+                identity, so it can join a trained detector.
             halves: 2 if the classifier reads the dictionary's half as well as phi(P).
             regression_shape: what the box regressor reads, if not phi(P).
         """
@@ -54,6 +61,10 @@ class FewShotOutputLayers(FastRCNNOutputLayers):
             raise UserError(f"MODEL.CLASSIFIER.TYPE must be linear or cosine, not {classifier!r}")
         nn.init.normal_(self.cls_score.weight, std=0.01)
         self.dropout = dropout
+        self.eigenlayer: nn.Module = nn.Identity()
+        if eigenlayer:
+            self.eigenlayer = EigenLayer(width, width)
+            nn.init.eye_(self.eigenlayer.weight)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
@@ -61,6 +72,7 @@ class FewShotOutputLayers(FastRCNNOutputLayers):
             "classifier": cfg.MODEL.CLASSIFIER.TYPE,
             "cosine_scale": cfg.MODEL.CLASSIFIER.COSINE_SCALE,
             "dropout": cfg.MODEL.CLASSIFIER.DROPOUT,
+            "eigenlayer": cfg.MODEL.EIGENLAYER.ENABLED,
         }
 
     def classify(self, *inputs: Sequence[Tensor]) -> Tensor:
@@ -73,6 +85,11 @@ class FewShotOutputLayers(FastRCNNOutputLayers):
             x = x * F.dropout(torch.ones_like(x[0]), self.dropout)
         return self.cls_score(x) * self.scale
 
+    def suppress(self, boxes: Tensor, scores: Tensor, image_size: tuple[int, int]) -> Instances:
+        """One image's detections: the score threshold, NMS and the limit on their number."""
+        limits = (self.test_score_thresh, self.test_nms_thresh, self.test_topk_per_image)
+        return fast_rcnn_inference_single_image(boxes, scores, image_size, *limits)[0]
+
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        x = x.flatten(1)
+        x = self.eigenlayer(x.flatten(1))
         return self.classify([x])[0], self.bbox_pred(x)

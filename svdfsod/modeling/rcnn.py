@@ -1,21 +1,29 @@
 """The meta-architecture for hosts that reach outside the backbone and the RoI head."""
 
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN
+from detectron2.structures import Instances
 from torch import nn
 
 from ..errors import UserError
 from ..layers import Decouple, scale_gradient
 from .backbone import D
+from .calibration import Calibration
+from .head_cache import HeadCache
 from .refinement import Refinement
 from .roi_heads import FewShotROIHeads
 
 
 @META_ARCH_REGISTRY.register()
 class FewShotRCNN(GeneralizedRCNN):
-    """``GeneralizedRCNN`` with DeFRCN's decoupling and MPSR's refinement, each optional."""
+    """``GeneralizedRCNN`` with DeFRCN's decoupling and MPSR's refinement, each optional.
+
+    ``build_detector`` may give it a ``calibration`` and a ``head_cache`` as well.
+    """
 
     @configurable
     def __init__(
@@ -32,6 +40,8 @@ class FewShotRCNN(GeneralizedRCNN):
         self.affine_rpn = affine_rpn
         self.affine_rcnn = affine_rcnn
         self.refinement = refinement
+        self.calibration: Calibration | None = None
+        self.head_cache: HeadCache | None = None
         for head, affine in ((self.proposal_generator, affine_rpn), (self.roi_heads, affine_rcnn)):
             if affine is not None:
                 head.register_forward_pre_hook(_DecoupledInput(affine))
@@ -48,10 +58,31 @@ class FewShotRCNN(GeneralizedRCNN):
         return parts
 
     def forward(self, batched_inputs: list[dict[str, Any]]) -> Any:
+        if self.training and self.head_cache is not None and self.head_cache.derived():
+            return self.head_cache.losses(batched_inputs)
         outputs = super().forward(batched_inputs)
         if self.training and self.refinement is not None:
             outputs |= self.refinement.losses(self, batched_inputs, outputs["loss_rpn_cls"])
         return outputs
+
+    def inference(
+        self,
+        batched_inputs: list[dict[str, Any]],
+        detected_instances: list[Instances] | None = None,
+        do_postprocess: bool = True,
+    ) -> Any:
+        calibration, cache = self.calibration, self.head_cache
+        with (
+            self.roi_heads.rescoring([partial(calibration, view) for view in batched_inputs])
+            if calibration is not None
+            else nullcontext()
+        ):
+            is_usual = len(batched_inputs) == 1 and do_postprocess and detected_instances is None
+            if not (is_usual and cache is not None and cache.store.shared and cache.derived()):
+                return super().inference(batched_inputs, detected_instances, do_postprocess)
+            found, proposals = cache.detect(batched_inputs[0])
+        (output,) = self._postprocess([found], batched_inputs, [found.image_size])
+        return [output | {"proposals": proposals}]
 
 
 class _DecoupledInput:

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from ..errors import UserError
 from .backbone import SVDBackbone
+from .feature_cache import passing_views
 
 
 def centre_cells(side: int) -> slice:
@@ -49,7 +50,8 @@ class Refinement:
         objectness, scores = [], []
         for size, levels in enumerate(zip(self.rpn_levels, self.roi_levels, strict=True)):
             crops = model.preprocess_image([{"image": x["pyramid"][size]} for x in inputs]).tensor
-            crop_objectness, crop_scores = self._forward(model, crops, *levels)
+            with passing_views(model.backbone):
+                crop_objectness, crop_scores = self._forward(model, crops, *levels)
             objectness.append(crop_objectness)
             scores.append(crop_scores)
 
@@ -82,7 +84,7 @@ class Refinement:
         (logits,), _ = model.proposal_generator.rpn_head([features[rpn_level]])
         positives = logits[:, :, centre_cells(logits.shape[2]), centre_cells(logits.shape[3])]
         pooled = F.adaptive_avg_pool2d(features[roi_level], heads.box_pooler.output_size)
-        halves = [heads.phi(pooled).flatten(1)]
+        halves = [heads.box_predictor.eigenlayer(heads.phi(pooled).flatten(1))]
         if dictionary is not None:
             halves.append(dictionary(features, encoded))
         return positives.flatten(), heads.box_predictor.classify(halves)[0]

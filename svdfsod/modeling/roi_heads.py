@@ -14,10 +14,11 @@ from detectron2.modeling.roi_heads import (
     Res5ROIHeads,
     select_foreground_proposals,
 )
-from detectron2.structures import ImageList, Instances
+from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 
 from .box_branch import BoxBranch
+from .feature_store import Features
 
 
 @ROI_HEADS_REGISTRY.register()
@@ -43,12 +44,16 @@ class FewShotROIHeads(BoxBranch, StandardROIHeads):
         parts["box_predictor"] = cls._predictor_like(cfg, stock, regression_shape)
         return parts | cls._parts_from_config(cfg, input_shape, stock)
 
-    def _forward_box(self, features: dict[str, Tensor], proposals: list[Instances]) -> Any:
-        maps = [features[name] for name in self.box_in_features]
-        pooled = self.box_pooler(maps, [p.proposal_boxes for p in proposals])
+    def describe(self, features: Features, boxes: list[Boxes]) -> Features:
+        """All that the predictor reads of each image's boxes."""
+        pooled = self.box_pooler([features[name] for name in self.box_in_features], boxes)
         x = self.box_head(pooled).flatten(1)
-        regressed = x if self.regression_head is None else self.regression_head(pooled)
-        return self._boxes(pooled, x, regressed, features, proposals)
+        regressed = {"regressed": self.regression_head(pooled)} if self.regression_head else {}
+        return self._describe(pooled, x, self._encode(features), self.phi) | regressed
+
+    def _forward_box(self, features: Features, proposals: list[Instances]) -> Any:
+        rois = self.describe(features, [p.proposal_boxes for p in proposals])
+        return self.predict(rois, proposals)
 
 
 @ROI_HEADS_REGISTRY.register()
@@ -78,8 +83,8 @@ class FewShotRes5ROIHeads(BoxBranch, Res5ROIHeads):
         maps = [features[name] for name in self.in_features]
         pooled = self.pooler(maps, [p.proposal_boxes for p in proposals])
         cells = self.res5(pooled)
-        x = cells.mean((2, 3))
-        result = self._boxes(pooled, x, x, features, proposals)
+        rois = self._describe(pooled, cells.mean((2, 3)), self._encode(features), self.phi)
+        result = self.predict(rois, proposals)
         if not self.training:
             return self.forward_with_given_boxes(features, result), {}
         if self.mask_on:

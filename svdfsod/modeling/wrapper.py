@@ -45,8 +45,8 @@ def image_extents(images: Tensor) -> list[list[int]]:
     A backbone is not told the sizes. Detectron2 pads after normalising, so the padding is the
     trailing rows and columns that are exactly zero in every channel.
     """
-    filled = images.detach().abs().amax(1)
-    lines = (filled.amax(2) != 0, filled.amax(1) != 0)
+    filled = images.detach().bool().view(torch.uint8).amax(1)
+    lines = (filled.amax(2), filled.amax(1))
     ends = [(x * torch.arange(1, x.shape[1] + 1, device=x.device)).amax(1) for x in lines]
     return torch.stack(ends, 1).clamp(min=1).tolist()
 

@@ -1,6 +1,7 @@
 """Running a sweep's steps stage by stage, and recording which runs make up its table."""
 
 import math
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from ...data.sources import data_root
+from ...engine.run_folder import CACHE
 from ...errors import UserError
 from ...files import write_json, write_text
 from ...formats import header
@@ -54,6 +56,7 @@ def run_steps(
             jobs = [Job(_write_config(step, store), processes) for step in waiting]
             with executor.submit(jobs) as handles:
                 _watch(list(zip(waiting, jobs, handles, strict=True)))
+    shutil.rmtree(root / CACHE, ignore_errors=True)
     return [f"{step.label}: {step.failure}" for step in steps if step.failure]
 
 
@@ -104,6 +107,7 @@ def _write_config(step: Step, store: Store) -> Path:
     settings = flatten(step.cfg) | store.weights(step)
     settings["OUTPUT_DIR"] = str(step.folder)
     settings["FEWSHOT.DATA_ROOT"] = str(data_root(step.cfg.FEWSHOT.DATA_ROOT).resolve())
+    settings["FEWSHOT.CACHE_DIR"] = step.cfg.FEWSHOT.CACHE_DIR or str(store.root / CACHE)
     if not step.own_device:
         del settings["MODEL.DEVICE"]  # a cluster's login node has no GPU, but its jobs do
     path = store.root / "jobs" / f"{step.folder.name}.yaml"

@@ -22,6 +22,7 @@ class Entry:
     recipe: str
     name: str = ""
     baseline: str = ""
+    only_shots: list = field(default_factory=list)
     settings: dict = field(default_factory=dict)
     grid: dict = field(default_factory=dict)
 
@@ -126,12 +127,15 @@ def cells_of(sweep: Sweep, overrides: Settings) -> Iterator[Cell]:
                 raise UserError(f"a sweep sets {key} itself, from splits, shots, seeds and output")
             if key in grid and (key in overrides or not grid[key]):
                 raise UserError(f"{key} is in the grid, so it needs its values there")
+        if any(type(value) is not int for value in entry.only_shots):
+            raise UserError(f"only_shots must be a list of whole numbers, not {entry.only_shots}")
         baseline = entry.baseline or default_baseline(entry.name)
         for chosen in itertools.product(*grid.values()):
             point = dict(zip(grid, chosen, strict=True))
             for place in itertools.product(*map(dict.fromkeys, axes.values())):
                 label = (entry.name, variant_label(point), baseline)
-                yield Cell(Path(entry.recipe), *label, settings | point, *place)
+                if place[1] in (entry.only_shots or sweep.shots):
+                    yield Cell(Path(entry.recipe), *label, settings | point, *place)
 
 
 def default_baseline(name: str) -> str:

@@ -49,6 +49,7 @@ def metrics_of(rows: list[Row], wanted: Sequence[str] = ()) -> list[str]:
     """Those of the wanted metrics that the rows have, or else the benchmark's usual ones."""
     present = {metric for row in rows for metric in row.runs[0].scores["means"]}
     usual = "nAP nAP50 nAP75 nAPs nAPm nAPl bAP" if is_coco(rows) else "nAP50 nAP75 bAP50"
+    usual += " output/rank1 output/mAP input/rank1 input/mAP"
     return [metric for metric in wanted or usual.split() if metric in present]
 
 
@@ -61,6 +62,8 @@ def describe_metric(metric: str) -> str:
     name, _, label = metric.partition("-")
     if label:
         return f"{name} of the class {label}"
+    if "/" in metric:
+        return "{1} of the Eigenlayer's {0}".format(*metric.split("/"))
     subset = _SUBSETS.get(metric[0], "all classes")
     name = metric.lstrip("nb").replace("R100", "Recall of 100 proposals")
     return f"{name} of {subset} ({metric})"

@@ -35,7 +35,8 @@ def html_page(tables: list[Table], rows: list[Row]) -> str:
     marks = protocol_marks(rows)
     for group in by_benchmark(rows):
         labels = [f"{row.label} {marks[row.protocol]}" for row in group]
-        for caption, svg in plots_of(group, labels):
+        has_classes = group[0].runs[0].scores["per_class"]  # retrieval has none, and no plots
+        for caption, svg in plots_of(group, labels) if has_classes else ():
             parts.append(f"<h2>{escape(caption)}</h2>{svg}")
     return "\n".join([*parts, "</body></html>\n"])
 

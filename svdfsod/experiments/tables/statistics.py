@@ -1,11 +1,13 @@
 """Means, 95% intervals and paired differences."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from ..sweep.spec import default_baseline
 from .collect import Place, Row, Run
 
 
@@ -66,15 +68,23 @@ def _by_pairing(runs: list[Run], metric: str) -> dict[tuple, float]:
 
 
 def lines_of(rows: list[Row]) -> Iterator[Line]:
-    """Each row, and after it its difference from the baseline that shares most of its variant."""
+    """Each row, and after it its difference from the baseline that shares most of its variant.
+
+    A calibrated row is set against one that is not only where a sweep asks for that baseline.
+    """
     for row in rows:
         yield Line(row)
-        words = set(row.variant.split())
+        words, protocols = set(row.variant.split()), {row.protocol}
+        if row.baseline != default_baseline(row.recipe):
+            protocols.add(re.sub(r"calibrated with .*, (?=tested on )", "", row.protocol))
         candidates = [
             other
             for other in rows
-            if (other.recipe, other.protocol) == (row.baseline, row.protocol)
+            if other.recipe == row.baseline
+            and other.protocol in protocols
             and set(other.variant.split()) <= words
         ]
         if candidates:
-            yield Line(row, max(candidates, key=lambda other: len(other.variant)))
+            yield Line(
+                row, max(candidates, key=lambda x: (x.protocol == row.protocol, len(x.variant)))
+            )

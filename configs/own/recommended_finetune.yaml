@@ -1,0 +1,7 @@
+# Fine-tuning from imprinted rows, with prototype calibration in testing and predicting.
+_BASE_: ../voc/cpu_svd_finetune.yaml
+MODEL:
+  WEIGHTS: output/own/recommended/base/model_final.pth
+  CALIBRATION: {ENABLED: true}
+FEWSHOT: {PREDICTOR_INIT: imprint}
+OUTPUT_DIR: "output/own/recommended/{shots}shot_seed{seed}"

@@ -1,0 +1,2 @@
+# The same run, in the same folder: train it once.
+_BASE_: cpu_svd_base.yaml

@@ -1,0 +1,3 @@
+_BASE_: [cpu_fsce_finetune.yaml, ../parts/svd.yaml]
+MODEL: {WEIGHTS: "output/voc/cpu_svd/split{split}/base/model_final.pth"}
+OUTPUT_DIR: "output/voc/cpu_fsce_svd/split{split}/{shots}shot_seed{seed}"

@@ -1,0 +1,60 @@
+"""SVDNet's restraint and relaxation, as a hook for our trainer or Detectron2's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.engine import HookBase
+from detectron2.utils import comm
+
+from ..layers import EigenLayer
+from ..modeling.svdnet import restraint_phases
+
+_LOG_PERIOD = 20
+
+
+class RestraintRelaxation(HookBase):
+    """Decorrelates each ``EigenLayer`` that learns when a restraint phase starts, and holds it.
+
+    The phase follows from the step alone, so a resumed run needs no state of the hook's.
+    """
+
+    @configurable
+    def __init__(self, *, phases: Sequence[range], replacement: str = "US") -> None:
+        """``phases`` are the steps of restraint. The layers are free at all others."""
+        self.phases, self.replacement = phases, replacement
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return {"phases": restraint_phases(cfg), "replacement": cfg.MODEL.EIGENLAYER.REPLACEMENT}
+
+    def before_train(self) -> None:
+        modules = self.trainer.model.modules()
+        self.layers = [x for x in modules if isinstance(x, EigenLayer) and x.weight.requires_grad]
+        self._hook = self.trainer.optimizer.register_step_pre_hook(self._hold)
+
+    def after_train(self) -> None:
+        if hasattr(self, "_hook"):
+            self._hook.remove()
+
+    def before_step(self) -> None:
+        if self.layers and any(self.trainer.iter == phase.start for phase in self.phases):
+            for layer in self.layers:
+                layer.decorrelate(self.replacement)
+                if comm.get_world_size() > 1:  # two machines' SVDs need not agree
+                    torch.distributed.broadcast(layer.weight.detach(), 0)
+            # The function has changed, so every layer's momentum points the wrong way.
+            self.trainer.optimizer.state.clear()
+
+    def _hold(self, *_: object) -> None:
+        """An optimiser passes over a weight with no gradient: no momentum, and no decay."""
+        if any(self.trainer.iter in phase for phase in self.phases):
+            for layer in self.layers:
+                layer.weight.grad = None
+
+    def after_step(self) -> None:
+        done = self.trainer.iter + 1
+        if self.layers and (done % _LOG_PERIOD == 0 or done == self.trainer.max_iter):
+            mean = sum(layer.correlation() for layer in self.layers) / len(self.layers)
+            self.trainer.storage.put_scalar("eigenlayer/correlation", mean, smoothing_hint=False)

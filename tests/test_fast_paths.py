@@ -1,0 +1,86 @@
+"""Each fast path against the plain one."""
+
+import copy
+
+import pytest
+import torch
+from detectron2.layers import Conv2d
+from detectron2.modeling import build_model
+from detectron2.modeling.proposal_generator import StandardRPNHead
+from helpers import DEVICES, SHRINK, config
+
+from svdfsod.modeling import FactoredRPNHead, SparseRPNHead
+from svdfsod.modeling.folding import FoldedConv2d, fixed_weights, fold_batch_norm
+
+
+def rpn_gradients(forward, head, maps, share, autocast=False):
+    torch.manual_seed(1)
+    with torch.autocast(maps[0].device.type, torch.bfloat16, autocast):
+        outputs = [x for part in forward(head, maps) for x in part]
+    loss = sum((x.square() * (torch.rand(x.shape) < share).to(x)).sum() for x in outputs)
+    leaves = [x for x in (*maps, *head.parameters()) if x.requires_grad]
+    return outputs, torch.autograd.grad(loss, leaves)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", [SparseRPNHead, FactoredRPNHead])
+@pytest.mark.parametrize("share", [0.0, 0.01, 1.0])
+@pytest.mark.parametrize("frozen", [None, "maps", "conv"])
+def test_the_sparse_rpn_head_has_the_dense_gradient(kind, share, frozen, device):
+    head = kind(in_channels=6, num_anchors=3).double().to(device)
+    head.conv.requires_grad_(frozen != "conv")
+    maps = [torch.randn(2, 6, *size).double().to(device) for size in ((9, 13), (2, 3), (1, 1))]
+    maps = [x.requires_grad_(frozen != "maps") for x in maps]
+    sparse, dense = (rpn_gradients(x.forward, head, maps, share) for x in (kind, StandardRPNHead))
+    torch.testing.assert_close(sparse, dense, rtol=1e-9, atol=1e-14)
+    assert "Sparse" in type(sparse[0][0].grad_fn).__name__
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_sparse_rpn_head_under_autocast(device):
+    head = SparseRPNHead(in_channels=16, num_anchors=3).to(device)
+    maps = [torch.randn(2, 16, 20, 20, device=device, requires_grad=True)]
+    sparse, dense = (
+        rpn_gradients(x.forward, head, maps, 0.05, True)[1]
+        for x in (SparseRPNHead, StandardRPNHead)
+    )
+    assert all((a - b).norm() < 0.03 * b.norm() for a, b in zip(sparse, dense, strict=True))
+
+
+def stock_and_folded(device="cpu"):
+    stock = build_model(config("voc/tfa_fc_base", SHRINK)).backbone.double().to(device)
+    for buffer in stock.buffers():
+        buffer.uniform_(0.5, 1.0)
+    folded = copy.deepcopy(stock)
+    fold_batch_norm(folded)
+    return stock, folded, torch.randn(2, 3, 64, 96).double().to(device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_folded_batch_norm_has_the_same_keys_outputs_and_gradients(device):
+    stock, folded, images = stock_and_folded(device)
+    assert list(folded.state_dict()) == list(stock.state_dict())
+    assert type(folded.bottom_up.stem.conv1) is FoldedConv2d
+    assert type(folded.fpn_output2) is Conv2d
+    results = []
+    for model in (stock, folded):
+        with fixed_weights(model, frozen_only=True):
+            outputs = model(images)
+        leaves = [p for p in model.parameters() if p.requires_grad]
+        results.append((outputs, torch.autograd.grad(outputs["p2"].square().mean(), leaves[:2])))
+        results[-1] += torch.autograd.grad(model(images)["p5"].square().mean(), leaves[-3:])
+    torch.testing.assert_close(*results, rtol=1e-6, atol=1e-9, check_stride=False)
+
+
+@torch.no_grad()
+def test_folded_weights_are_kept_only_while_they_are_promised_to_stay():
+    stock, folded, images = stock_and_folded()
+    with fixed_weights(folded, frozen_only=True):
+        with fixed_weights(folded):
+            folded(images)
+        for model in (stock, folded):
+            model.bottom_up.res4[0].conv1.weight.data.mul_(2)
+        torch.testing.assert_close(folded(images), stock(images))
+    for model in (stock, folded):
+        model.bottom_up.stem.conv1.weight.data.mul_(2)
+    torch.testing.assert_close(folded(images), stock(images))
