@@ -3,12 +3,19 @@ import warnings
 
 import torch
 
+from svdfsod.memory import keep_freed_memory
 from svdfsod.recipes import default_device
 
-from . import commands, detectors, evaluation, layers
+from . import commands, evaluation, inference, layers, training
 from .timing import measure
 
-GROUPS = {"layers": layers, "detectors": detectors, "evaluation": evaluation, "commands": commands}
+GROUPS = {
+    "layers": layers,
+    "evaluation": evaluation,
+    "commands": commands,
+    "inference": inference,
+    "training": training,
+}
 
 
 def main() -> None:
@@ -18,12 +25,16 @@ def main() -> None:
     args = parser.parse_args()
     warnings.filterwarnings("ignore", message="torch.meshgrid")
     print(f"torch {torch.__version__} on {args.device}, {torch.get_num_threads()} threads\n")
-    print("| Case | Ours | Baseline | Ratio |\n|---|---|---|---|")
-    for group in args.only:
+    print("| Case | Ours | Baseline | Speed-up | Peak MiB, ours / baseline |\n" + "|---" * 5 + "|")
+    for group in (name for name in GROUPS if name in args.only):
+        if group in ("inference", "training"):
+            keep_freed_memory()  # as the svdfsod command does; the baselines gain from it too
         for case in GROUPS[group].cases(args.device):
-            ours, *baseline = measure(case)
-            rest = f"{baseline[0]:.3g} s | {baseline[0] / ours:.2f}x" if baseline else " | "
-            print(f"| {case.name} | {ours:.3g} s | {rest} |", flush=True)
+            ours, *others = costs = measure(case, args.device)
+            rest = [f"{x.seconds:.3g} s | {x.seconds / ours.seconds:.2f}x" for x in others]
+            memory = " / ".join(f"{x.megabytes:,.0f}" for x in costs) * (group != "commands")
+            cells = (case.name, f"{ours.seconds:.3g} s", *(rest or [" | "]), memory)
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,9 @@ from pycocotools.cocoeval import COCOeval
 
 from svdfsod.data import Dataset, describe
 from svdfsod.data.records import annotation, keep_classes, objects
+from svdfsod.data.voc import read_voc
 from svdfsod.evaluation import FewShotEvaluator
+from svdfsod.evaluation.retrieval import retrieval_metrics
 
 from .timing import Case
 
@@ -53,7 +55,7 @@ def _evaluate(evaluator: DatasetEvaluator, dataset: Dataset, outputs: list[dict]
     evaluator.evaluate()
 
 
-def _stock_voc_evaluator(dataset: Dataset, folder: Path) -> DatasetEvaluator:
+def _write_voc(dataset: Dataset, folder: Path) -> None:
     for name in ("Annotations", "ImageSets/Main"):
         (folder / name).mkdir(parents=True)
     for record in dataset.records:
@@ -63,9 +65,15 @@ def _stock_voc_evaluator(dataset: Dataset, folder: Path) -> DatasetEvaluator:
             "</object>".format(obj["category"], *obj["bbox"])
             for obj in record["annotations"]
         )
-        (folder / f"Annotations/{record['image_id']}.xml").write_text(f"<a>{entries}</a>")
+        size = "<size><width>500</width><height>500</height></size>"
+        text = f"<annotation>{size}{entries}</annotation>"
+        (folder / f"Annotations/{record['image_id']}.xml").write_text(text)
     ids = (str(record["image_id"]) for record in dataset.records)
     (folder / "ImageSets/Main/test.txt").write_text("\n".join(ids))
+
+
+def _stock_voc_evaluator(dataset: Dataset, folder: Path) -> DatasetEvaluator:
+    _write_voc(dataset, folder)
     MetadataCatalog.get(folder.name).set(
         dirname=str(folder), split="test", year=2007, thing_classes=dataset.classes
     )
@@ -116,8 +124,34 @@ def cases(device: str) -> Iterator[Case]:
             stock = _stock_voc_evaluator(data[0], Path(scratch))
             ours = partial(_evaluate, FewShotEvaluator(data[0]), *data)
             yield Case(
-                f"VOC, {20 * images:,} detections", ours, partial(_evaluate, stock, *data), 1
+                f"VOC, {20 * images:,} detections",
+                ours,
+                partial(_evaluate, stock, *data),
+                int(images < 1000),
             )
         data = _made_up("coco_test_all", images)
         ours = partial(_evaluate, FewShotEvaluator(data[0]), *data)
-        yield Case(f"COCO, {20 * images:,} detections", ours, partial(_three_passes, *data), 1)
+        yield Case(
+            f"COCO, {20 * images:,} detections",
+            ours,
+            partial(_three_passes, *data),
+            int(images < 1000),
+        )
+    yield from _growth()
+    people = np.random.default_rng(0).integers(1, 751, 23_400)
+    labels = (people, np.arange(23_400) % 6, np.arange(23_400) < 3400)
+    ranking = partial(retrieval_metrics, torch.randn(23_400, 2048), *labels)
+    yield Case("retrieval, 3,400 queries in a gallery of 20,000", ranking, None, 0)
+
+
+def _growth() -> Iterator[Case]:
+    """Growth is linear where the speed-up is about 10."""
+    with tempfile.TemporaryDirectory() as scratch:
+        reading, scoring = [], []
+        for images in (5000, 50_000):
+            dataset, outputs = _made_up("voc_2007_test_all1", images)
+            _write_voc(dataset, folder := Path(scratch, str(images)))
+            reading.append(partial(read_voc, folder, "test", dataset.classes))
+            scoring.append(partial(_evaluate, FewShotEvaluator(dataset), dataset, outputs))
+        for name, (small, large) in (("reading", reading), ("evaluating", scoring)):
+            yield Case(f"{name} 5,000 VOC images, against 50,000", small, large, 1)

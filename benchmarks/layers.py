@@ -21,12 +21,13 @@ def _backward(*outputs: Tensor) -> None:
     torch.autograd.backward(outputs, [output.detach() for output in outputs])
 
 
-def _split(levels: list[Tensor]) -> None:
-    _backward(*(x for split in svd_split_levels(levels) for x in split[:2]))
+def _split(levels: list[Tensor], masks: list[Tensor] | None = None) -> None:
+    _backward(*(x for split in svd_split_levels(levels, masks=masks) for x in split[:2]))
 
 
-def _literal_split(levels: list[Tensor]) -> None:
-    for level in levels:
+def _literal_split(levels: list[Tensor], masks: list[Tensor] | None = None) -> None:
+    for i, level in enumerate(levels):
+        level = level * masks[i][:, None] if masks else level
         u, s, vh = torch.linalg.svd(f := level.flatten(2), full_matrices=False)
         k = s.shape[1] // 2
         g = u[..., :k] * s[:, None, :k] @ vh[:, :k]
@@ -56,7 +57,18 @@ def cases(device: str) -> Iterator[Case]:
 
     for name, shapes in MAPS.items():
         levels = [leaf(*shape) for shape in shapes]
-        yield Case(f"split, {name}", partial(_split, levels), partial(_literal_split, levels))
+        yield Case(f"split, {name}", partial(_split, levels), partial(_literal_split, levels), 3)
+    for images in (2,) if device == "cpu" else (2, 16):
+        levels = [leaf(images, *shape[1:]) for shape in MAPS["pyramid of 800 x 1088"]]
+        masks = [torch.ones_like(x[:, 0], dtype=torch.bool) for x in levels]
+        for mask in masks:
+            mask[1::2, mask.shape[1] * 3 // 4 :] = False
+        yield Case(
+            f"split, {images} pyramids, every other one padded",
+            partial(_split, levels, masks),
+            partial(_literal_split, levels, masks),
+            2,
+        )
     for n, m in ((13600, 256), (1728, 64)):
         inputs = (leaf(1, n, m, scale=m**-0.5), leaf(24, m, scale=2 / m), leaf(24))
         yield Case(

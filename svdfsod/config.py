@@ -43,8 +43,8 @@ def add_svdfsod_config(cfg: CfgNode) -> None:
             "PRESET": "default",
             "ENCODER": "vit_small_patch14_dinov2.lvd142m",
             "SIZE": 266,
-            "WEIGHT": 0.95,
-            "BASE_WEIGHT": 0.7,
+            "WEIGHT": 0.7,
+            "BASE_WEIGHT": 0.5,
             "TEMPERATURE": 20.0,
         }
     )

@@ -7,9 +7,10 @@ import torch
 from detectron2.layers import Conv2d
 from detectron2.modeling import build_model
 from detectron2.modeling.proposal_generator import StandardRPNHead
-from helpers import DEVICES, SHRINK, config
+from helpers import DEVICES, SHRINK, config, relative_error, sample
 
-from svdfsod.modeling import FactoredRPNHead, SparseRPNHead
+from svdfsod.layers.products import FastLinear, batch_product
+from svdfsod.modeling import FactoredRPNHead, SparseRPNHead, build_detector
 from svdfsod.modeling.folding import FoldedConv2d, fixed_weights, fold_batch_norm
 
 
@@ -84,3 +85,45 @@ def test_folded_weights_are_kept_only_while_they_are_promised_to_stay():
     for model in (stock, folded):
         model.bottom_up.stem.conv1.weight.data.mul_(2)
     torch.testing.assert_close(folded(images), stock(images))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_large_products_equal_pytorchs(transposed):
+    a, b, start = (
+        torch.randn(2, 300, 400),
+        torch.randn(2, 400, 1000)[..., ::2],
+        torch.randn(2, 300, 500),
+    )
+    if transposed:
+        a, b = (x.mT.contiguous().mT for x in (a, b))
+    exact = a.double() @ b.double()
+    assert relative_error(batch_product(a, b), exact) < 1e-6
+    assert relative_error(batch_product(a[:1], b[:1]), exact[:1]) < 1e-6
+    assert relative_error(batch_product(a, b, add_to=start.clone()), exact + start) < 1e-6
+
+    layer, x = FastLinear(400, 500), a[0].requires_grad_()
+    fast, plain = (
+        (y, *torch.autograd.grad(y, [x, *layer.parameters()], start[0]))
+        for y in (layer(x), torch.nn.Linear.forward(layer, x))
+    )
+    assert all(relative_error(*pair) < 1e-6 for pair in zip(fast, plain, strict=True))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("recipe", ["fsce_svd_finetune", "tfa_fc_svd_base", "defrcn_svd_base"])
+def test_all_fast_paths_together_give_the_stock_losses_and_gradients(recipe, device, storage):
+    cfg = config(f"voc/{recipe}", SHRINK, {"MODEL.DEVICE": device})
+    fast = build_detector(cfg)
+    cfg.MODEL.RPN.HEAD_NAME = "StandardRPNHead"
+    stock = build_model(cfg)
+    stock.load_state_dict(fast.state_dict())
+    learning = [name for name, p in fast.named_parameters() if p.requires_grad]
+    results = []
+    for model in (fast, stock):
+        model.pixel_std.fill_(1e3)
+        torch.manual_seed(0)
+        losses = model([sample(64, 96), sample(64, 96, 1)])
+        gradients = torch.autograd.grad(sum(losses.values()), [*map(model.get_parameter, learning)])
+        results.append((losses, torch.cat([x.flatten() for x in gradients])))
+    torch.testing.assert_close(results[0][0], results[1][0], rtol=1e-3, atol=1e-6)
+    assert relative_error(results[0][1], results[1][1]) < 1e-2

@@ -2,6 +2,6 @@
 _BASE_: ../voc/cpu_svd_finetune.yaml
 MODEL:
   WEIGHTS: output/own/recommended/base/model_final.pth
-  CALIBRATION: {ENABLED: true}
+  CALIBRATION: {ENABLED: true, SIZE: 448}  # finer than the default, for small objects
 FEWSHOT: {PREDICTOR_INIT: imprint}
 OUTPUT_DIR: "output/own/recommended/{shots}shot_seed{seed}"

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import UserError
+from ..memory import keep_freed_memory
 from . import add, data, demo, graft, predict, sweep, table, train
 
 
@@ -22,6 +23,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    keep_freed_memory()
     try:
         args.run(args)
     except (UserError, OSError) as error:

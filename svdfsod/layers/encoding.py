@@ -55,30 +55,34 @@ def _encode(
     with no_autocast(d):
         d = at_least_float32(d)
         c, s = codewords.to(d.dtype), smoothing.to(d.dtype)[:, None]
-        lengths = _SquaredLengths.apply(d)
+        lengths, dots = _LengthsAndDots.apply(d, c)
         valid = torch.ones_like(lengths) if mask is None else mask[:, None].to(d.dtype)
         scale = d.new_ones(len(d), 1, 1)
         if least_energy is not None:
             energy = (lengths * valid).sum((1, 2)) / valid.sum((1, 2)).clamp(min=1)
             scale = torch.maximum(energy, least_energy + 1e-20).rsqrt()[:, None, None]
-        logits = torch.baddbmm(-s * c.square().sum(1, keepdim=True), 2 * s * c * scale, d)
+        logits = torch.addcmul(-s * c.square().sum(1, keepdim=True), 2 * s * scale, dots)
         weights = logits.addcmul(-s, lengths * scale.square()).softmax(1)
         if mask is not None:
             weights = weights * valid
-        return torch.bmm(weights, d.mT) * scale - weights.sum(2, keepdim=True) * c, weights
+        # In this order, the gradient of d has the layout of d, and adds to the others quickly.
+        return torch.bmm(d, weights.mT).mT * scale - weights.sum(2, keepdim=True) * c, weights
 
 
-class _SquaredLengths(torch.autograd.Function):
-    """|d|^2 over the channels, with a backward that passes over the map only once."""
-
-    @staticmethod
-    def forward(ctx: Any, d: Tensor) -> Tensor:
-        ctx.save_for_backward(d)
-        return (d * d).sum(1, keepdim=True)
+class _LengthsAndDots(torch.autograd.Function):
+    """|d|^2 and c.d at each position, with a backward that makes only one new map."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return ctx.saved_tensors[0] * (2 * grad)
+    def forward(ctx: Any, d: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(d, c)
+        return (d * d).sum(1, keepdim=True), torch.bmm(c.expand(len(d), -1, -1), d)
+
+    @staticmethod
+    def backward(ctx: Any, of_lengths: Tensor, of_dots: Tensor) -> tuple[Tensor, Tensor]:
+        d, c = ctx.saved_tensors
+        with no_autocast(d):
+            of_d = (d * (2 * of_lengths)).baddbmm_(c.T.expand(len(d), -1, -1), of_dots)
+            return of_d, torch.bmm(of_dots, d.mT).sum(0)
 
 
 class Code(NamedTuple):

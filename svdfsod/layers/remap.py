@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from .precision import at_least_float32
+from .products import FastLinear, linear
 
 Phi = Callable[[Tensor], Tensor]  # the box head: (z, m, o, o) to (z, d)
 
@@ -30,13 +30,14 @@ class Remap(nn.Module):
         weights = logits.softmax(1)
 
         layers = list(phi) if isinstance(phi, nn.Sequential) else []
-        if [type(layer) for layer in layers[:2]] != [nn.Flatten, nn.Linear]:
+        kinds = [type(layer) for layer in layers[:2]]
+        if kinds not in ([nn.Flatten, nn.Linear], [nn.Flatten, FastLinear]):
             return phi((codewords.T @ weights).reshape(rois.shape))
         first = layers[1]
         assert isinstance(first, nn.Linear)
         per_cell = first.weight.unflatten(1, (rois.shape[1], -1))
         folded = torch.bmm(codewords.expand(len(per_cell), -1, -1), per_cell)
-        return _apply(layers[2:], F.linear(weights.flatten(1), folded.flatten(1), first.bias))
+        return _apply(layers[2:], linear(weights.flatten(1), folded.flatten(1), first.bias))
 
     @staticmethod
     def arrange(plain: Tensor, remapped: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .precision import at_least_float32, matmul_is_reduced, no_autocast
+from .products import batch_product
 
 
 class Split(NamedTuple):
@@ -114,7 +115,7 @@ def _gram(f: Tensor, valid: Tensor | None) -> Tensor:
     # D lives in the small eigenvalues, which TF32 or bfloat16 products would swamp.
     f = _hide(f.double() if matmul_is_reduced(f) else f, valid)
     # `eigh` raises on NaN. Without this error the NaN still reaches G, and then the loss.
-    return torch.bmm(f, f.mT).double().nan_to_num_(0, 0, 0)
+    return batch_product(f, f.mT).double().nan_to_num_(0, 0, 0)
 
 
 def _truncate(
@@ -150,20 +151,20 @@ class _Project(torch.autograd.Function):
     ) -> Tensor:
         projector = torch.bmm(vectors * kept[:, None], vectors.mT).to(f.dtype)
         ctx.save_for_backward(f, valid, values, vectors, kept, projector)
-        return torch.bmm(projector, f)
+        return batch_product(projector, f)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
         f, valid, values, vectors, kept, projector = ctx.saved_tensors
         with no_autocast(f):
-            grad_projector = torch.bmm(grad, f.mT).double()
+            grad_projector = batch_product(grad, f.mT).double()
             coupling = vectors.mT @ (grad_projector + grad_projector.mT) @ vectors
             half = vectors @ (coupling * _inverse_gaps(values, kept)) @ vectors.mT
-            grad_f = torch.bmm((half + half.mT).to(f.dtype), f)
+            grad_f = batch_product((half + half.mT).to(f.dtype), f)
             if valid is not None:
                 grad_f.masked_fill_(~valid, 0)
-            return grad_f.baddbmm_(projector, grad), None, None, None, None
+            return batch_product(projector, grad, add_to=grad_f), None, None, None, None
 
 
 def _inverse_gaps(values: Tensor, kept: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from detectron2.modeling import build_model
 from torch import nn
 
 from ..errors import UserError
+from ..layers.products import FastLinear
 from .backbone import SVDBackbone
 from .box_branch import BoxBranch
 from .calibration import PRESETS
@@ -33,6 +34,9 @@ def build_detector(cfg: CfgNode, store: FeatureStore | None = None) -> nn.Module
     model = build_model(with_our_classes(cfg))
     freeze(model, cfg.FEWSHOT.FREEZE)
     fold_batch_norm(model)
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = FastLinear
     store = store or FeatureStore.from_config(cfg)
     if cfg.MODEL.CALIBRATION.ENABLED:
         model.calibration = PRESETS[cfg.MODEL.CALIBRATION.PRESET](cfg, store)

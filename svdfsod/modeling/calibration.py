@@ -112,7 +112,7 @@ class Calibration:
         best = (boxes[torch.arange(len(own)), own.argmax(1)] / extent).clamp(0, 1)
         match = prototypes.match(features, best, self.settings.TEMPERATURE)
         evidence = (match * (1 - background).clamp(min=1e-6) ** _FOREGROUND_POWER).sqrt()
-        fused = own ** (1 - weight) * evidence**weight
+        fused = own.lerp(evidence, weight)
         # A class that is not calibrated keeps its boxes as well as its scores.
         calibrated = weight > 0
         voted = vote(best, pairwise_iou(Boxes(best), Boxes(best)), fused * calibrated) * extent

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
+from detectron2.modeling import ResNet
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -69,3 +70,10 @@ def fold_batch_norm(model: nn.Module) -> None:
     for layer in model.modules():
         if type(layer) is Conv2d and type(layer.norm) is FrozenBatchNorm2d:
             layer.__class__ = FoldedConv2d
+        elif isinstance(layer, ResNet):
+            layer.register_forward_hook(_channels_first)
+
+
+def _channels_first(resnet: nn.Module, inputs: tuple, maps: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Channels-last is faster inside a ResNet, and slower in the pyramid and the heads."""
+    return {name: x.contiguous() for name, x in maps.items()}
