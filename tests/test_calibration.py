@@ -159,7 +159,7 @@ def test_prediction_needs_only_the_checkpoint(runs, scenes, amp, encoders, tmp_p
         Predictor(paths["plain"], calibration=True)
     checkpoint["config"] |= encoders["other vit"]
     torch.save(checkpoint, paths["calibrated"])
-    with pytest.raises(UserError, match="come from other weights"):
+    with pytest.raises(UserError, match="come from another encoder"):
         Predictor(paths["calibrated"], "cpu")
 
 

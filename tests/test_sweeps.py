@@ -242,3 +242,10 @@ def test_all_local_gpus_are_used(jobs, expected, tmp_path, monkeypatch):
 def test_a_wrong_sweep_stops_before_any_training(sweep_file, trained, content, message, capsys):
     assert main(["sweep", sweep_file(**content)]) == 1
     assert message in capsys.readouterr().err and not trained
+
+
+def test_the_voc07_study_shares_base_runs_and_keeps_its_ablations_to_three_shots(capsys):
+    assert main(["sweep", "configs/sweeps/voc07.yaml", "--dry-run"]) == 0
+    jobs = capsys.readouterr().out
+    assert jobs.count("(base)") == 6 and jobs.count("(finetune)") == 4 * 9 + 4 * 3
+    assert jobs.count("cpu_mpsr split 1, 3-shot") == 3 and "cpu_mpsr split 1, 1-shot" not in jobs

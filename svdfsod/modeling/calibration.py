@@ -41,7 +41,8 @@ class Calibration:
             return
         if not self.can_use(stored):
             raise UserError(
-                f"the checkpoint's prototypes come from other weights than {self.encoder.name} has"
+                f"the checkpoint's prototypes come from another encoder, size or preset than "
+                f"{self.encoder.name} at {self.settings.SIZE} pixels"
             )
         self.prototypes = Prototypes.empty(len(classes), stored["sums"].shape[1])
         self.prototypes.moments += stored["moments"]
