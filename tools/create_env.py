@@ -5,6 +5,7 @@ virtual environment, and runs itself again there.
 """
 
 import asyncio
+import os
 import subprocess
 import sys
 import tempfile
@@ -50,7 +51,7 @@ def run(*command: object) -> None:
 def main() -> None:
     if sys.argv[1:] == ["--with-rattler"]:
         asyncio.run(install_conda_packages())
-        return
+        os._exit(0)  # rattler's threads can crash Python's shutdown, with the work all done
     if (PREFIX / "pyvenv.cfg").exists():
         sys.exit(
             f"{PREFIX} is a virtual environment of yours. To use it: make PYTHON=.venv/bin/python"

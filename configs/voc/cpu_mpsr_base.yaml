@@ -1,3 +1,3 @@
 _BASE_: [cpu_base.yaml, ../parts/r18_cpu_mpsr.yaml]
-SOLVER: {MAX_ITER: 3000, STEPS: [2250, 2775], WARMUP_ITERS: 150}
+SOLVER: {BASE_LR: 0.003, MAX_ITER: 2000, STEPS: [1600, 1900], WARMUP_ITERS: 150}
 OUTPUT_DIR: "output/voc/cpu_mpsr/split{split}/base"
