@@ -47,7 +47,7 @@ def _step(
 
 def _fine_tune(device: str, folder: Path, stock: bool) -> None:
     """18 views, each seen 145 times as in TFA's 10-shot schedule, from the config to the file."""
-    names = ("DATASETS.TRAIN", ["scenes_train_all_1shot_draw0"], "DATASETS.TEST", [])
+    names: tuple = ("DATASETS.TRAIN", ["scenes_train_all_1shot_draw0"], "DATASETS.TEST", [])
     places = ("MODEL.WEIGHTS", folder / "base.pth", "FEWSHOT.DATA_ROOT", folder)
     more = ("SOLVER.MAX_ITER", 18 * 145 // 4, "FEWSHOT.CACHE_GB", 0 if stock else 4)
     cfg = config("cpu_svd_finetune", device, *_TFA, *names, *places, *more)

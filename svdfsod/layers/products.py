@@ -23,7 +23,7 @@ def _suits(a: Tensor, b: Tensor) -> bool:
         and a.is_cpu
         and a.dtype == b.dtype == torch.float32
         and a.shape[-2] * a.shape[-1] * b.shape[-1] >= _LEAST_WORK
-        and torch.backends.mkldnn.enabled  # type: ignore[attr-defined]
+        and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
         and not torch.compiler.is_compiling()
     )
