@@ -127,3 +127,18 @@ def test_all_fast_paths_together_give_the_stock_losses_and_gradients(recipe, dev
         results.append((losses, torch.cat([x.flatten() for x in gradients])))
     torch.testing.assert_close(results[0][0], results[1][0], rtol=1e-3, atol=1e-6)
     assert relative_error(results[0][1], results[1][1]) < 1e-2
+
+
+@pytest.mark.parametrize("norm", ["FrozenBN", "BN"])
+@pytest.mark.parametrize("recipe", ["tfa_fc_base", "defrcn_finetune"])
+def test_only_convolutions_with_no_backward_pass_run_channels_last(recipe, norm, storage):
+    model = build_detector(config(f"voc/{recipe}", SHRINK, {"MODEL.RESNETS.NORM": norm}))
+    model.pixel_std.fill_(1e3)
+    seen = set()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.register_forward_hook(
+                lambda _, x, y: seen.add((y.requires_grad, y.is_contiguous()))
+            )
+    model([sample(64, 96), sample(64, 96, 1)])
+    assert seen == {(True, True), (False, False)}

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from detectron2.layers import Conv2d, FrozenBatchNorm2d
+from detectron2.layers import CNNBlockBase, Conv2d, FrozenBatchNorm2d
 from detectron2.modeling import ResNet
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -55,12 +55,13 @@ class FoldedConv2d(Holding, Conv2d):
         centre = norm.running_mean if self.bias is None else norm.running_mean - self.bias
         weight = self.weight * scale[:, None, None, None]
         # A convolution's output follows its weights, so this turns the maps channels-last too.
-        if weight.is_cpu and not weight.requires_grad:
+        if weight.is_cpu and not weight.requires_grad and self.kernel_size != (1, 1):
             weight = weight.to(memory_format=torch.channels_last)
         return weight, norm.bias - centre * scale
 
     def forward(self: Any, x: Tensor) -> Tensor:
         weight, bias = self.derived()
+        weight = weight.contiguous() if x.requires_grad else weight
         x = F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
         return x if self.activation is None else self.activation(x)
 
@@ -72,6 +73,14 @@ def fold_batch_norm(model: nn.Module) -> None:
             layer.__class__ = FoldedConv2d
         elif isinstance(layer, ResNet):
             layer.register_forward_hook(_channels_first)
+        elif isinstance(layer, CNNBlockBase):
+            layer.register_forward_pre_hook(_channels_first_if_learning)
+
+
+def _channels_first_if_learning(block: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+    """oneDNN's channels-last backward pass writes out of bounds for some narrow convolutions."""
+    learns = torch.is_grad_enabled() and any(p.requires_grad for p in block.parameters())
+    return (inputs[0].contiguous(),) if learns else inputs
 
 
 def _channels_first(resnet: nn.Module, inputs: tuple, maps: dict[str, Tensor]) -> dict[str, Tensor]:
