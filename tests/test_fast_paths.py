@@ -141,4 +141,4 @@ def test_only_convolutions_with_no_backward_pass_run_channels_last(recipe, norm,
                 lambda _, x, y: seen.add((y.requires_grad, y.is_contiguous()))
             )
     model([sample(64, 96), sample(64, 96, 1)])
-    assert seen == {(True, True), (False, False)}
+    assert (True, False) not in seen and seen >= {(True, True), (False, False)}

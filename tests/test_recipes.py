@@ -43,7 +43,9 @@ def test_every_cell_resolves_to_its_own_folder_from_its_base_run(recipe):
     plan = dry_run(config(recipe, small))
     assert ("loss_kl" in plan) == ("_svd" in recipe and "_only" not in recipe)
     assert ("loss_refine" in plan) == ("mpsr" in recipe)
-    assert ("loss_contrastive" in plan) == (recipe.startswith("voc/fsce") and not is_base)
+    assert ("loss_contrastive" in plan) == (
+        recipe.startswith(("voc/fsce", "voc/cpu_fsce")) and not is_base
+    )
 
 
 @pytest.mark.parametrize(
@@ -237,7 +239,7 @@ def test_a_users_file_wins_over_the_table_and_its_data_set_sets_the_cell(encodin
         ("MODEL: {ROI_HEADS: {NUM_CLASSES: 19}}", "has 20 classes"),
         ("MODEL: {ROI_HEADS: {NAME: StandardROIHeads}}", "ignores MODEL.CLASSIFIER"),
         ("MODEL: {ROI_HEADS: {NAME: Heads}}", "'Heads' is not registered"),
-        ("MODEL: {DECOUPLE: {ENABLED: true}}", "FewShotRCNN"),
+        ("MODEL: {META_ARCHITECTURE: RetinaNet, DECOUPLE: {ENABLED: true}}", "FewShotRCNN"),
         ("DATASETS: {TEST: [voc_2007_test_base1]}", "only one of them has bird"),
         ("DATASETS: {TEST: [voc_2007_test_all2]}", "same order"),
         ("FEWSHOT: {SPLIT: 4}", "no data set named 'voc_2007_trainval_all4"),

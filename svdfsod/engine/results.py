@@ -1,6 +1,7 @@
 """Scoring a model on the test sets, and the result file."""
 
 import platform
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -35,6 +36,9 @@ def score(cfg: CfgNode, model: nn.Module, evaluators: list[Evaluator]) -> dict[s
     for evaluator in evaluators:
         dataset = evaluator.dataset
         share = dataset.records[comm.get_rank() :: comm.get_world_size()]
+        # In step, two runs would both compute each image's features. The order changes no figure.
+        if cfg.FEWSHOT.CACHE_DIR and isinstance(evaluator, FewShotEvaluator):
+            random.Random().shuffle(share)
         evaluator.reset()
         with (
             inferring(cfg, model),
