@@ -6,6 +6,7 @@ from pathlib import Path
 from ..data import load_configured
 from ..data.records import keep_classes
 from ..errors import UserError, some
+from ..modeling.feature_store import FeatureStore
 from ..recipes import config_from, default_device
 from ..validation import check_config
 from .checkpoints import read_detector, state_digest
@@ -72,7 +73,7 @@ def add_classes(
             raise UserError(f"{data} has no training object of {some(empty)}")
         logger.info("New classes: %s", ", ".join(f"{x} ({counts[x]})" for x in new) or "none")
         cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(classes)
-        model = build_seeded(cfg)
+        model = build_seeded(cfg, FeatureStore())  # not the cache that the checkpoint's run had
         load_weights(model, cfg, shots, training=True)
         prototypes = fit_prototypes(cfg, model, [shots], source.get("prototypes"), extend=True)
         imprint(cfg, model, [shots], new)
