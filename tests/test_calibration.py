@@ -249,6 +249,9 @@ def test_add_then_predict_then_add_again_then_fine_tune(learned, tmp_path, capsy
     assert means["nAP50"] > 50 and means["bAP50"] > 60
 
     assert main(["predict", start, shots[0]["file_name"], "--output", f"{tmp_path}/drawn"]) == 0
+    drawn = json.loads((tmp_path / "drawn/detections.json").read_text())["annotations"]
+    scores = Predictor(start)(shots[0]["file_name"]).scores
+    assert [x["score"] for x in drawn] == scores[scores > 0.3].tolist() != []
     short = {"SOLVER.MAX_ITER": 3, "MODEL.DEVICE": "cpu", "OUTPUT_DIR": tmp_path / "tuned"}
     train(load_config(tmp_path / "two.yaml", pairs(short)))
     assert Predictor(tmp_path / "tuned/model_final.pth").model.calibration.classes == [

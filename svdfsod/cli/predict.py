@@ -12,7 +12,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     add("checkpoint", metavar="CHECKPOINT", help="from svdfsod train, add or graft")
     add("images", nargs="+", metavar="IMAGES", help="files, and folders to search")
     add("--output", default="output/predictions", metavar="DIR", help="a new folder (%(default)s)")
-    add("--min-score", type=float, default=0.5, metavar="S", help="(%(default)s)")
+    add("--min-score", type=float, metavar="S", help="(0.5, or 0.3 with calibration)")
     add("--maps", action="store_true", help="also draw G, D, the codewords and the spectrum")
     add(
         "--calibration",

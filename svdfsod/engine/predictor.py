@@ -46,9 +46,6 @@ class Predictor:
             raise UserError(f"{checkpoint} has no prototypes; `svdfsod add` gives it some")
         self.cfg = config_from(content["config"] | {"MODEL.DEVICE": device or default_device()})
         self.cfg.MODEL.CALIBRATION.ENABLED = prototypes is not None and calibration is not False
-        if min_score is not None:
-            self.cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = min_score
-            self.cfg.MODEL.RETINANET.SCORE_THRESH_TEST = min_score
         self.classes: list[str] = content["classes"]
         self.novel_classes: list[str] = content["novel_classes"]
         with torch.random.fork_rng(devices=[]):
@@ -59,6 +56,13 @@ class Predictor:
         self._mapper = DatasetMapper(self.cfg, is_train=False)
         self._fixed = ExitStack()
         self._fixed.enter_context(fixed_weights(self.model))
+        if min_score is not None:
+            self.set_min_score(min_score)
+
+    def set_min_score(self, min_score: float) -> None:
+        for part in self.model.modules():
+            if hasattr(part, "test_score_thresh"):  # an RoI head's predictors, or a RetinaNet
+                part.test_score_thresh = min_score
 
     @torch.no_grad()
     def __call__(self, image: str | Path) -> Instances:

@@ -19,7 +19,7 @@ def predict(
     images: str | Path | Iterable[str | Path],
     output: str | Path,
     *,
-    min_score: float = 0.5,
+    min_score: float | None = None,
     maps: bool = False,
     device: str | None = None,
     calibration: bool | None = None,
@@ -28,7 +28,8 @@ def predict(
 
     Args:
         images: files, and folders to search.
-        min_score: the least score that is drawn and written.
+        min_score: the least score that is drawn and written: 0.5, or 0.3 with calibration, whose
+            scores are lower.
         maps: also draw G, D, the codewords and the singular values.
         calibration: whether to use the checkpoint's prototypes; by default, if it has any.
 
@@ -41,6 +42,8 @@ def predict(
     paths = _image_files([images] if isinstance(images, str | Path) else list(images))
     with RunLog():
         predictor = Predictor(checkpoint, device, min_score, calibration)
+        if min_score is None:
+            predictor.set_min_score(0.3 if predictor.cfg.MODEL.CALIBRATION.ENABLED else 0.5)
         if maps and not isinstance(predictor.model.backbone, SVDBackbone):
             raise UserError(f"{checkpoint} has no SVD split, and so no maps; see `svdfsod graft`")
         output.mkdir(parents=True, exist_ok=True)
