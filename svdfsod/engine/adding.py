@@ -9,7 +9,7 @@ from ..errors import UserError, some
 from ..modeling.feature_store import FeatureStore
 from ..recipes import config_from, default_device
 from ..validation import check_config
-from .checkpoints import read_detector, state_digest
+from .checkpoints import read_detector
 from .derived import check_output, write_derived
 from .imprinting import imprint
 from .logs import RunLog, logger
@@ -74,7 +74,7 @@ def add_classes(
         logger.info("New classes: %s", ", ".join(f"{x} ({counts[x]})" for x in new) or "none")
         cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(classes)
         model = build_seeded(cfg, FeatureStore())  # not the cache that the checkpoint's run had
-        load_weights(model, cfg, shots, training=True)
+        _, start_digest = load_weights(model, cfg, shots, training=True)
         prototypes = fit_prototypes(cfg, model, [shots], source.get("prototypes"), extend=True)
         imprint(cfg, model, [shots], new)
 
@@ -82,7 +82,7 @@ def add_classes(
         "datasets": [*source["training"]["datasets"], shots.name],
         "families": [*source["training"]["families"], "added classes"],
         "data_sha256": shots.digest(),
-        "start_weights_sha256": state_digest(source["model"]),
+        "start_weights_sha256": start_digest,
         "start_weights_seed": source["config"]["SEED"],
     }
     fields = {"model": model.cpu().state_dict(), "training": training, **prototypes}
