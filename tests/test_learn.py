@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from export_files import picture, put
 from helpers import config, run
 from PIL import ImageDraw
@@ -15,6 +16,7 @@ from svdfsod.common.errors import UserError
 from svdfsod.data import describe
 from svdfsod.weights.files import STARTER, STARTER_FILE, read_weights
 from svdfsod.weights.leaks import check_novel_objects
+from svdfsod.workflows import learning
 from svdfsod.workflows.learning import advice_on
 
 SHORT = ["SOLVER.MAX_ITER", 30, "MODEL.TOKENS.VIEW_BUDGET", 4000]
@@ -88,6 +90,29 @@ def test_with_no_test_set_every_image_trains_and_a_second_call_changes_nothing(
     assert main(command) == 0
     assert main([*command[:1], str(shapes(tmp_path / "other", [6], ["coin"])), *command[2:]]) == 1
     assert (output / "model_final.pth").read_bytes() == weights
+
+
+@pytest.mark.parametrize(
+    ("images", "count", "kind", "steps", "views"),
+    [
+        (4, 400, torch.bfloat16, 1, 1),
+        (4, 400, torch.float32, 1 / 2, 1 / 2),
+        (4, 784, torch.bfloat16, 400 / 784, 1),
+        (2, 400, torch.bfloat16, (18 / 30) ** 0.5, (18 / 30) ** 0.5),
+    ],
+)
+def test_the_length_follows_the_objects_the_windows_and_the_cpu(
+    images, count, kind, steps, views, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(learning, "fast_type", lambda device: kind)
+    monkeypatch.setattr(learning, "train", lambda cfg, resume: None)
+    monkeypatch.setattr(learning, "_finish", lambda cfg, result: cfg)
+    export, settings = shapes(tmp_path, range(images), ["coin"]), ["MODEL.TOKENS.COUNT", count]
+    cfg = svdfsod.learn(export, tmp_path / "out", device="cpu", overrides=settings)
+    usual = config("own/learn_finetune", {"OWN_DATA.TRAIN": export})
+    assert pytest.approx(steps * usual.SOLVER.MAX_ITER, abs=1) == cfg.SOLVER.MAX_ITER
+    budget = usual.MODEL.TOKENS.VIEW_BUDGET
+    assert pytest.approx(views * budget, abs=1) == cfg.MODEL.TOKENS.VIEW_BUDGET
 
 
 def test_bad_input_is_refused_before_anything_is_written(tmp_path):

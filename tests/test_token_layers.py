@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from helpers import config
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from torch.nn import functional as F
 from torchvision.ops import box_iou
 
+from svdfsod.data.loading.token_mapping import TokenMapper
 from svdfsod.data.loading.windows import Scale, choose_count, window_view
 from svdfsod.data.records import annotation
 from svdfsod.engine.muon import Muon, orthogonalised
@@ -173,6 +175,29 @@ def test_a_windows_box_lies_on_its_object(seed, width, height, count):
     x, y = ((image[0] > 0.8 * image.max()).any(axis).nonzero()[:, 0] for axis in (0, 1))
     shown = torch.stack([x[0], y[0], x[-1] + 1, y[-1] + 1]).float()
     assert box_iou(shown[None], objects.gt_boxes.tensor) > 0.6
+
+
+@given(st.integers(0, 10**6), st.integers(150, 900), st.integers(150, 900), st.integers(400, 5000))
+def test_a_mosaics_boxes_lie_on_their_objects(seed, width, height, count):
+    rng, extent = np.random.default_rng(seed), np.array([width, height])
+    size = rng.integers(extent // 8, extent // 2)
+    box = [*(low := rng.integers(0, extent - size + 1)).tolist(), *(low + size).tolist()]
+    photo = Image.new("RGB", (width, height))
+    photo.paste("white", box)
+    record = record_with([box], width, height) | {"photo": photo, "image_id": 0}
+    settings = {"MODEL.TOKENS.COUNT": count, "MODEL.TOKENS.VIEW_BUDGET": 1, "SEED": seed}
+    cfg = config("voc/dinov2_base", settings, {"MODEL.TOKENS.MOSAICS": 1.0})
+    cfg.INPUT.RANDOM_FLIP = "horizontal"
+    view = TokenMapper(cfg, [record], train=True)(record | {"position": 0, "step": 0})
+
+    _, tile = Scale(count, cfg.MODEL.TOKENS.TILE).grid_and_tile(height, width)
+    image, objects = view["image"], view["instances"]
+    assert image.shape[1:] == objects.image_size == (14 * tile.height, 14 * tile.width)
+    assert objects.gt_classes.tolist() in ([0] * 2, [0] * 4)
+    shown, labelled = image[0] > 0.8 * image.max() / 1.5, torch.zeros(objects.image_size).bool()
+    for x1, y1, x2, y2 in objects.gt_boxes.tensor.round().int().tolist():
+        labelled[y1:y2, x1:x2] = True
+    assert (shown & labelled).sum() > 0.75 * (shown | labelled).sum()
 
 
 def test_muon_takes_orthogonal_steps_on_matrices_and_adamws_on_the_rest():

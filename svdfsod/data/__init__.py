@@ -11,7 +11,7 @@ from .catalog import (
     register_dataset,
     register_datasets,
 )
-from .loading import windows  # noqa: F401
+from .loading import token_mapping  # noqa: F401
 from .loading.loaders import build_test_loader, build_train_loader
 from .own.datasets import declared_parts, export_records, unsplit_signatures
 from .records import Dataset

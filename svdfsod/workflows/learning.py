@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode
 
+from svdfsod.common.devices import fast_type
 from svdfsod.common.errors import UserError
 from svdfsod.common.logs import RunLog, progress
 from svdfsod.data import load_configured
+from svdfsod.data.loading.token_mapping import training_scale
 from svdfsod.data.own.datasets import OwnData
 from svdfsod.engine import train
 from svdfsod.engine.results import Result, Scores
@@ -23,6 +26,8 @@ from .predictor import Predictor
 _RECIPE = "own/learn_finetune.yaml"
 _USUAL_OBJECTS = (30, 240)  # the recipe's length suits these. Beyond them it follows their root.
 _LENGTHS = (0.5, 5.0)  # the least and the most, as multiples of the recipe's
+_USUAL_TOKENS = 400  # in a window. Larger ones show more, and so get fewer steps.
+_WITHOUT_BFLOAT16 = 0.5  # such a CPU takes about twice as long over each window and step
 _PICTURES = 6
 
 
@@ -95,10 +100,13 @@ def _length_for(cfg: CfgNode) -> dict[str, int]:
     objects, (few, many) = sum(dataset.counts().values()), _USUAL_OBJECTS
     factor = math.sqrt(objects / min(max(objects, few), many))
     factor = min(max(factor, _LENGTHS[0]), _LENGTHS[1])
-    if factor == 1 or not cfg.SOLVER.MAX_ITER:
-        return {}
+    device = torch.device(cfg.MODEL.DEVICE)
+    if device.type == "cpu" and fast_type(device) == torch.float32:
+        factor *= _WITHOUT_BFLOAT16
+    _, tokens = training_scale(cfg, dataset.records)
+    fewer = _USUAL_TOKENS / max(tokens, _USUAL_TOKENS)
     return {
-        "SOLVER.MAX_ITER": round(cfg.SOLVER.MAX_ITER * factor),
+        "SOLVER.MAX_ITER": round(cfg.SOLVER.MAX_ITER * factor * fewer),
         "MODEL.TOKENS.VIEW_BUDGET": round(cfg.MODEL.TOKENS.VIEW_BUDGET * factor),
     }
 

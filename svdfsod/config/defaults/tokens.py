@@ -22,6 +22,8 @@ def add(cfg: CfgNode) -> None:
     tokens.PROPOSALS = 0.065
     # The tokens in all the augmented windows that training uses. At 0, it uses whole images.
     tokens.VIEW_BUDGET = 0
+    # The share of those windows that are mosaics of several.
+    tokens.MOSAICS = 0.65
     # Whether an image may hold objects with no label. Their look-alikes are then no background.
     tokens.PARTLY_LABELLED = False
     # A folder of unlabelled images, or a data set's name, in which to find more examples.

@@ -6,16 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 from PIL import Image, ImageEnhance
 
-from svdfsod import extensions
-from svdfsod.common.seeding import derive_rng
-from svdfsod.config.defaults.tokens import PATCH, is_token_detector
+from svdfsod.config.defaults.tokens import PATCH
 from svdfsod.layers.tokens.tiles import Window, passes_for
 
-from ..images import read_image
 from ..records import Record, corners
 from .mapping import trainable
 
@@ -25,7 +21,7 @@ _SIDES_AND_COSTS = ((4.0, 9216), (1.75, 40_000))
 _FEWEST_TOKENS = 400
 _FEWEST_PIXELS = 6  # across a token. Enlarging an image further shows nothing new.
 _ZOOMS, _STRETCH = (-0.3, 0.35), 0.15  # logarithms of the factor by which objects shrink
-_KEPT_BYTES = 2**29  # of finished views
+_SQUEEZE = 2.0  # how much more one side of an object may shrink than the other, to fit a pane
 
 
 class Scale(NamedTuple):
@@ -73,18 +69,21 @@ def window_view(
     box: Sequence[float],
     scale: Scale,
     rng: np.random.Generator | None = None,
+    pane: Window | None = None,
 ) -> Record:
     """A window that holds ``box``, already on the grid of tokens. ``rng`` zooms and shifts it.
 
-    It has the shape of a tile in testing, since a token depends on how large its map is.
-    An object that the window cuts is ignored, unless nearly all of it shows.
+    It has the shape of a tile in testing, since a token depends on how large its map is, or else
+    that of a mosaic's ``pane``. An object that it cuts is ignored, unless nearly all of it shows.
     """
     extent, low, high = np.array(photo.size), np.array(box[:2]), np.array(box[2:])
     grid, tile = scale.grid_and_tile(photo.height, photo.width)
+    tile = pane or tile
     tokens, step = np.array([tile.width, tile.height]), extent / grid[::-1]  # pixels in a token
     if rng is not None:
         step = step * np.exp(rng.uniform(*_ZOOMS) + rng.uniform(-_STRETCH, _STRETCH, 2))
-    step = step * max(1.1 * ((high - low) / step / tokens).max(), 1)
+    needed = np.maximum(1.1 * (high - low) / step / tokens, 1)
+    step = step * np.maximum(needed, needed.max() / (_SQUEEZE if pane else 1))
     size = tokens * step
     shift = 0.5 if rng is None else rng.uniform(0, 1, 2)
     start = low - shift * (size - (high - low))
@@ -127,61 +126,3 @@ def mirrored(view: Record) -> Record:
     width = objects.image_size[1]
     objects.gt_boxes = Boxes(torch.stack([width - x2, y1, width - x1, y2], 1))
     return view | {"image": view["image"].flip(2), "instances": objects}
-
-
-class TokenMapper:
-    """Training views come round again, so that the encoder runs only once on each.
-
-    With ``MODEL.TOKENS.VIEW_BUDGET``, each image has a fixed number of windows, and a sample is one
-    of them. Otherwise a sample is the whole image.
-    """
-
-    def __init__(self, cfg: CfgNode, records: Sequence[Record], train: bool) -> None:
-        settings = cfg.MODEL.TOKENS
-        self.train, self.seed, self.mirrors = train, cfg.SEED, cfg.INPUT.RANDOM_FLIP != "none"
-        self.windows = 0
-        if train and settings.VIEW_BUDGET:
-            self.scale = Scale(settings.COUNT or choose_count(records), settings.TILE)
-            tiles = (self.scale.grid_and_tile(x["height"], x["width"])[1] for x in records)
-            cost = sum(tile.height * tile.width for tile in tiles)
-            self.windows = max(round(settings.VIEW_BUDGET / cost), 1)
-        self.kept: dict[str, Record] = {}
-        self.room = _KEPT_BYTES
-
-    def __call__(self, record: Record) -> Record:
-        if not self.windows:
-            view = whole_view(record, _photo(record), self.train)
-            return mirrored(view) if self.train and self.mirrors and np.random.randint(2) else view
-        name = repr((record["image_id"], [corners(obj) for obj in record["annotations"]]))
-        wanted = np.random.randint(self.windows)
-        if not (view := self.kept.get(f"{name} {wanted}", {})):
-            # Decoding a large photo takes longer than cutting all of its windows.
-            photo = _photo(record)
-            for number in range(self.windows) if self.room > 0 else [wanted]:
-                made = self._window(record, photo, name, number)
-                view = made if number == wanted else view
-                if self.room > 0:
-                    self.kept[f"{name} {number}"] = made
-                    self.room -= made["image"].nbytes
-        return view | {key: record[key] for key in ("position", "step")}
-
-    def _window(self, record: Record, photo: Image.Image, name: str, number: int) -> Record:
-        """The image's objects take turns. Now and then, a window lies anywhere."""
-        rng, objects = derive_rng(self.seed, "window", name, number), trainable(record)
-        box = (rng.uniform(0, 1, 2) * photo.size).tolist() * 2
-        if objects and rng.uniform() > 0.15:
-            order = derive_rng(self.seed, "objects", name).permutation(len(objects))
-            box = corners(objects[order[number % len(objects)]])
-        view = window_view(record, photo, box, self.scale, rng)
-        return mirrored(view) if self.mirrors and rng.integers(2) else view
-
-
-def _photo(record: Record) -> Image.Image:
-    return record["photo"] if "photo" in record else read_image(record["file_name"])
-
-
-@extensions.data_mapper
-def _build_mapper(
-    cfg: CfgNode, mapper: object, records: Sequence[Record], is_train: bool
-) -> TokenMapper | None:
-    return TokenMapper(cfg, records, is_train) if is_token_detector(cfg) else None

@@ -21,6 +21,7 @@ def _check_settings(cfg: CfgNode) -> Iterator[str]:
         ("TILE", 2 * OVERLAP <= tokens.TILE <= 96, f"from {2 * OVERLAP} to 96"),
         ("PROPOSALS", 0 < tokens.PROPOSALS <= 1, "above 0 and at most 1"),
         ("VIEW_BUDGET", tokens.VIEW_BUDGET >= 0, "at least 0"),
+        ("MOSAICS", 0 <= tokens.MOSAICS <= 1, "from 0 to 1"),
         ("MOST_UNLABELLED", tokens.MOST_UNLABELLED >= 1, "at least 1"),
     ):
         if not is_right:
