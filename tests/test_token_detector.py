@@ -184,6 +184,26 @@ def test_adding_a_class_keeps_the_old_ones_and_so_does_fine_tuning_then(base, tm
     assert not changed_keys(final_weights(base), old_rows)
 
 
+def test_a_class_that_is_added_in_another_case_stays_one_class(base, tmp_path):
+    start = base / "model_final.pth"
+    for number, name in enumerate(["bolt", "Bolt"]):
+        export = tmp_path / f"export{number}"
+        labels = coco([put(export / f"{number}.png", picture(number)).name])
+        labels["categories"][0]["name"] = name
+        put(export / "labels.json", labels)
+        recipe = svdfsod.add_classes(start, export, start := tmp_path / f"{number}.pth")
+    added = read_checkpoint(start)
+    assert added["classes"] == [*read_checkpoint(base / "model_final.pth")["classes"], "bolt"]
+    assert added["model"]["head.classes.counts"][-1] == 2
+
+    labels["images"][0]["file_name"] = put(tmp_path / "test/7.png", picture(7)).name
+    settings = ["OWN_DATA.TEST", put(tmp_path / "test/labels.json", labels), "MODEL.DEVICE", "cpu"]
+    settings += ["DATASETS.TEST", ["own_test_all"], "SOLVER.MAX_ITER", 0]
+    for run in (evaluate, train):
+        cfg = svdfsod.load_config(recipe, [*settings, "OUTPUT_DIR", tmp_path / run.__name__])
+        assert list(run(cfg)["tests"]["own_test_all"]["per_class"]) == ["bolt"]
+
+
 def test_another_encoder_under_the_same_name_is_refused(tiny, base, tmp_path):
     other = write_encoder(tmp_path / "other", seed=1)
     with pytest.raises(UserError, match="trained on another encoder"):
@@ -195,6 +215,7 @@ def test_another_encoder_under_the_same_name_is_refused(tiny, base, tmp_path):
     ("key", "value", "message"),
     [
         ("MODEL.TOKENS.TILE", 5, "TILE must be"),
+        ("MODEL.TOKENS.MOSAICS", 1.5, "MOSAICS must be"),
         ("MODEL.MASK_ON", True, "does not support MODEL.MASK_ON"),
         ("MODEL.CALIBRATION.ENABLED", True, "ignores MODEL.CALIBRATION"),
         ("MODEL.TOKENS.UNLABELLED", "photos", "for FEWSHOT.STAGE finetune"),

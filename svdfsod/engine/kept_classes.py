@@ -4,7 +4,7 @@ With no object of an old class to hold them in place, shared layers would forget
 only the predictor's rows for the new classes learn, and all else stays as it is.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -16,6 +16,7 @@ from svdfsod import extensions
 from svdfsod.common.errors import some
 from svdfsod.common.logs import logger
 from svdfsod.data import Dataset
+from svdfsod.data.own.cleaning import class_key
 from svdfsod.data.records import objects
 from svdfsod.weights.checkpoints import Checkpoint
 from svdfsod.weights.class_rows import rows_by_class
@@ -38,6 +39,16 @@ def keeps_classes(cfg: CfgNode, start: Checkpoint | None) -> bool:
         return False
     is_added = start["added"] and bool(cfg.OWN_DATA.TRAIN)
     return is_added or cfg.FEWSHOT.KEEP_CLASSES == "always"
+
+
+def spelled_as(known: Sequence[str], dataset: Dataset) -> Dataset:
+    """A class whose name differs only in case from one of a model's is that class."""
+    twins = {class_key(name): name for name in known if name not in dataset.classes}
+    classes, novel = (
+        tuple(name if name in known else twins.get(class_key(name), name) for name in names)
+        for names in (dataset.classes, dataset.novel)
+    )
+    return replace(dataset, classes=classes, novel=novel)
 
 
 def with_classes_of(start: Checkpoint, dataset: Dataset) -> Dataset:

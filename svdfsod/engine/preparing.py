@@ -22,7 +22,7 @@ from svdfsod.weights.migration import completed
 from svdfsod.weights.resaved import following_resaved, with_signatures
 from svdfsod.weights.seen import entry_for, past_of
 
-from .kept_classes import absent_classes, keeps_classes, shared_parts, with_classes_of
+from .kept_classes import absent_classes, keeps_classes, shared_parts, spelled_as, with_classes_of
 from .lineage import check_resumable, training_of, training_record
 from .shots.imprinting import imprint
 from .shots.prototypes import fit_prototypes
@@ -83,14 +83,16 @@ class Preparation:
         signatures = unsplit_signatures(cfg)
         seen = following_resaved(seen, signatures)
         past = past_of(seen, same_run=resumed is not None)
+        self._keeps = keeps_classes(cfg, self.start)
+        kept = self.start["classes"] if self.start and self._keeps else ()
 
         def load(names: tuple[str, ...], train: bool) -> list[Dataset]:
-            return [load_configured(cfg, name, train=train, past=past) for name in names]
+            loaded = (load_configured(cfg, name, train=train, past=past) for name in names)
+            return [spelled_as(kept, dataset) for dataset in loaded]
 
         self.datasets, self.tests = load(cfg.DATASETS.TRAIN, True), load(cfg.DATASETS.TEST, False)
         self.validation = load(cfg.DATASETS.VAL, False)
         self.unlabelled = load_unlabelled(cfg, self.tests + self.validation)
-        self._keeps = keeps_classes(cfg, self.start)
         if self.start and self._keeps:
             self.datasets = [with_classes_of(self.start, dataset) for dataset in self.datasets]
         elif self.start and (base := known_as_base(cfg, self.start, seen, self.datasets[0])):

@@ -20,6 +20,7 @@ from svdfsod.weights.migration import completed
 from svdfsod.weights.resaved import following_resaved
 from svdfsod.weights.seen import past_of
 
+from .kept_classes import spelled_as
 from .lineage import Training, has_same_data, training_of
 from .preparing import build_seeded, editable, for_classes, with_roles_of
 from .results import Result, write_result
@@ -84,7 +85,7 @@ def _classes_of(weights: Weights, test: Dataset) -> Dataset:
 
 
 def _checked(cfg: CfgNode, test: Dataset, known: Dataset, source: str) -> Dataset:
-    test = with_roles_of(cfg, test, known.novel)
+    test = with_roles_of(cfg, spelled_as(known.classes, test), known.novel)
     if not cfg.TEST.ALLOW_SEEN:
         check_roles(source, [x for x in known.classes if x not in known.novel], known.novel, test)
     if missing := [name for name in test.classes if name not in known.classes]:

@@ -15,6 +15,11 @@ from .claims import boxes
 from .lookalikes import photo_name
 
 
+def class_key(name: str) -> str:
+    """What twin names share. Case does count in the shortest, such as the chess pieces K and k."""
+    return fold(name) if len(name) > 2 else name
+
+
 def clean_classes(labels: Labels) -> dict[str, str]:
     """Merge twin class names, and treat crowds as objects where there is nothing else.
 
@@ -24,8 +29,7 @@ def clean_classes(labels: Labels) -> dict[str, str]:
     found = [obj for _, obj in objects(labels.records)]
     spellings = defaultdict(list)
     for name in sorted({obj["category"] for obj in found}):
-        # Case does count in the shortest names, such as the chess pieces K and k.
-        spellings[fold(name) if len(name) > 2 else name].append(name)
+        spellings[class_key(name)].append(name)
     for twins in (twins for twins in spellings.values() if len(twins) > 1):
         labels.warnings.append(("class names that differ only in case are merged", some(twins)))
     classes = {name: twins[-1] for twins in spellings.values() for name in twins}
