@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -38,6 +38,14 @@ class Dataset:
         """The number of objects of each class, crowds aside."""
         found = Counter(a["category_id"] for _, a in objects(self.records) if not a.get("iscrowd"))
         return {name: found[i] for i, name in enumerate(self.classes)}
+
+    def with_objects(self, is_kept: Callable[[int, Annotation], bool]) -> "Dataset":
+        """Every image, with only some objects. ``is_kept`` gets the image's key and the object."""
+        records = [
+            record | {"annotations": [obj for obj in record["annotations"] if is_kept(key, obj)]}
+            for key, record in zip(self.image_keys, self.records, strict=True)
+        ]
+        return replace(self, records=records)
 
     def digest(self) -> str:
         """A hash of the image ids, classes and boxes, wherever the files lie."""

@@ -7,6 +7,7 @@ from detectron2.config import CfgNode
 from torch import nn
 
 from svdfsod import extensions
+from svdfsod.common.devices import fast_type
 from svdfsod.data.records import Record
 from svdfsod.layers.route import on_gpu_route
 from svdfsod.modeling.batched import padded_size
@@ -19,7 +20,7 @@ _PIXELS_PER_PASS = 2_000_000
 
 def half_type(device: torch.device) -> torch.dtype:
     """The type of mixed precision: bfloat16, or float16 on a GPU that would only emulate that."""
-    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+    if device.type == "cuda" and fast_type(device) != torch.bfloat16:
         return torch.float16
     return torch.bfloat16
 

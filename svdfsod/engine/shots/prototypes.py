@@ -1,6 +1,5 @@
 """Giving a calibrated detector its class prototypes."""
 
-from dataclasses import replace
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -41,8 +40,4 @@ def _without(dataset: Dataset, counted: set[ObjectKey], old_classes: list[str]) 
         is_new_class = dataset.classes[obj["category_id"]] not in old_classes
         return is_new_class or (image, box_key(obj)) not in counted
 
-    records = [
-        record | {"annotations": [obj for obj in record["annotations"] if is_fresh(key, obj)]}
-        for key, record in zip(dataset.image_keys, dataset.records, strict=True)
-    ]
-    return replace(dataset, records=records)
+    return dataset.with_objects(is_fresh)

@@ -1,6 +1,5 @@
 """How the token detector joins a run."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -91,18 +90,9 @@ def _uncounted(dataset: Dataset, start: Checkpoint | None, classes: Any) -> Data
         if classes.counts[dataset.classes.index(name)]
         for pair in as_pairs(keys)
     }
-    records = [
-        record
-        | {
-            "annotations": [
-                obj
-                for obj in record["annotations"]
-                if (dataset.classes[obj["category_id"]], key, box_key(obj)) not in counted
-            ]
-        }
-        for key, record in zip(dataset.image_keys, dataset.records, strict=True)
-    ]
-    return replace(dataset, records=records)
+    return dataset.with_objects(
+        lambda image, obj: (dataset.classes[obj["category_id"]], image, box_key(obj)) not in counted
+    )
 
 
 @extensions.task
