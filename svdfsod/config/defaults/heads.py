@@ -21,6 +21,8 @@ def add(cfg: CfgNode) -> None:
     classifier.TYPE = "linear"
     # The factor on those cosines. At -1 it is learned, starting from 20.
     classifier.COSINE_SCALE = 20.0
+    # Whether the cosine normalises the two halves of Eq. 3 each on its own, or as one vector.
+    classifier.HALVES_APART = True
     # The probability of dropping each input of the classifier. Box regression keeps all of them.
     classifier.DROPOUT = 0.0
 

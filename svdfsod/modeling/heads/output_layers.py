@@ -28,6 +28,7 @@ class FewShotOutputLayers(FastRCNNOutputLayers):
         *,
         classifier: str = "linear",
         cosine_scale: float = 20.0,
+        halves_apart: bool = True,
         dropout: float = 0.0,
         eigenlayer: bool = False,
         halves: int = 1,
@@ -39,6 +40,7 @@ class FewShotOutputLayers(FastRCNNOutputLayers):
             input_shape: the shape of phi(P).
             classifier: "linear" or "cosine".
             cosine_scale: the factor on the cosines; at -1 it is learned, starting from 20.
+            halves_apart: whether the cosine normalises each half on its own.
             dropout: the probability of dropping each of the classifier's inputs.
             eigenlayer: whether phi(P) goes through an Eigenlayer first. It starts as the
                 identity, so it can join a trained detector.
@@ -53,7 +55,8 @@ class FewShotOutputLayers(FastRCNNOutputLayers):
             self.cls_score = nn.Linear(halves * width, self.num_classes + 1)
             nn.init.zeros_(self.cls_score.bias)
         elif classifier == "cosine":
-            self.cls_score = CosineLinear(halves * width, self.num_classes + 1, parts=halves)
+            parts = halves if halves_apart else 1
+            self.cls_score = CosineLinear(halves * width, self.num_classes + 1, parts)
             self.scale = (
                 nn.Parameter(torch.full((1,), 20.0)) if cosine_scale == -1 else cosine_scale
             )
@@ -74,6 +77,7 @@ class FewShotOutputLayers(FastRCNNOutputLayers):
         return super().from_config(cfg, input_shape) | {
             "classifier": cfg.MODEL.CLASSIFIER.TYPE,
             "cosine_scale": cfg.MODEL.CLASSIFIER.COSINE_SCALE,
+            "halves_apart": cfg.MODEL.CLASSIFIER.HALVES_APART,
             "dropout": cfg.MODEL.CLASSIFIER.DROPOUT,
             "eigenlayer": cfg.MODEL.EIGENLAYER.ENABLED,
         }
