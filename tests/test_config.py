@@ -299,7 +299,7 @@ def test_the_switches_still_work_on_a_saved_config(tmp_path):
         ("voc/fsce_svd_finetune", {BATCH: 8, "FEWSHOT.SHOTS": 3}),
         ("voc/mpsr_svd_only_base", {}),
         ("coco/defrcn_svd_base", {LENGTH: 5000, "SOLVER.WARMUP_ITERS": 1000}),
-        ("own/recommended_finetune", {"TEST.DETECTIONS_PER_IMAGE": 100}),
+        ("own/recommended_finetune", {"TEST.DETECTIONS_PER_IMAGE": 100, "MODEL.SVD.ENABLED": True}),
     ],
 )
 def test_a_saved_config_names_what_is_built_and_loads_unchanged(recipe, settings, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from detectron2.structures import Boxes, Instances
 from helpers import ROOT, changed_keys, config, final_weights, relative_error, sample
+from torch.nn import functional as F
 
 from svdfsod import Predictor, import_extensions
 from svdfsod.common.errors import UserError
@@ -179,18 +180,41 @@ def test_the_tool_prints_every_change(base_run, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "arms", "trained", "tested"),
-    [("method_study", 3, "trainval", "test"), ("method_variants", 6, "train", "val")],
+    ("name", "bases", "tuned", "trained", "tested"),
+    [("method_study", 18, 18, "trainval", "test"), ("method_variants", 6, 7, "train", "val")],
 )
-def test_the_sweeps_plan_each_run_once_on_their_own_images(name, arms, trained, tested, variants):
+def test_the_sweeps_plan_each_run_once_on_their_own_images(
+    name, bases, tuned, trained, tested, variants
+):
     sweep = read_sweep(SWEEPS / f"{name}.yaml")
-    assert len(sweep.seeds) == 5
+    assert len(sweep.seeds) == 3
     sweep.seeds = [0]  # to save time
     steps = plan(cases_of(sweep, {}))
-    assert Counter(step.stage for step in steps) == {"base": 4 * arms, "finetune": 4 * arms}
+    assert Counter(step.stage for step in steps) == {"base": bases, "finetune": tuned}
     for step in steps:
         assert all(x.startswith(f"voc_2007_{trained}_") for x in step.cfg.DATASETS.TRAIN)
         assert list(step.cfg.DATASETS.TEST) == [f"voc_2007_{tested}_all1"] * bool(step.cases)
+
+
+@pytest.mark.parametrize("apart", [True, False])
+def test_the_cosine_normalises_the_halves_apart_or_as_one(apart):
+    settings = {"MODEL.CLASSIFIER.TYPE": "cosine", "MODEL.CLASSIFIER.HALVES_APART": apart}
+    predictor = built(settings).roi_heads.box_predictor
+    rows = F.normalize(predictor.cls_score.weight)
+    long, short = (x * torch.randn(3, rows.shape[1] // 2) for x in (2.0, 0.05))
+    halves = torch.cat([F.normalize(x) if apart else x for x in (long, short)], 1)
+    expected = 20 * (halves if apart else F.normalize(halves)) @ rows.T
+    torch.testing.assert_close(predictor.classify(long, short), expected, atol=1e-3, rtol=0)
+
+
+def test_weights_are_not_scored_under_the_other_cosine(quick, tmp_path):
+    brief = quick | {"SOLVER.MAX_ITER": 1, "OUTPUT_DIR": tmp_path}
+    brief["MODEL.CLASSIFIER.TYPE"] = "cosine"
+    train(config("scenes/tiny_svd_base", brief, {"MODEL.CLASSIFIER.HALVES_APART": False}))
+    with pytest.raises(UserError, match="HALVES_APART False"):
+        evaluate(
+            config("scenes/tiny_svd_base", brief, {"MODEL.WEIGHTS": tmp_path / "model_final.pth"})
+        )
 
 
 def test_a_variants_weights_are_not_scored_as_the_plain_method(variants, quick, tmp_path):

@@ -1,5 +1,5 @@
 # Fine-tuning from imprinted rows, with prototype calibration in testing and predicting.
-_BASE_: ../voc/cpu_svd_finetune.yaml
+_BASE_: ../voc/cpu_finetune.yaml
 MODEL:
   WEIGHTS: output/own/recommended/base/model_final.pth
   CALIBRATION: {ENABLED: true, SIZE: 448}  # finer than the default, for small objects

@@ -1,16 +1,21 @@
 # What the method adds to the small detector on VOC2007 test. See docs/method-study.md.
 recipes:
-  - voc/cpu_fsce
-  - voc/cpu_fsce_svd
+  - {recipe: voc/cpu_fsce, grid: &seven {base.SEED: [0, 1, 2, 3, 4, 5, 6]}}
+  - {recipe: voc/cpu_fsce_svd, grid: *seven}
   - recipe: voc/cpu_fsce_svd
     name: voc/cpu_fsce_svd_control  # E = 2F and D = 0
     settings: {MODEL.SVD.PROPORTION: 1.0}
+    grid: &four {base.SEED: [0, 1, 2, 3]}
   # The method's runs once more, to pair them with the control's. Nothing is trained twice.
-  - {recipe: voc/cpu_fsce_svd, name: method_vs_control, baseline: voc/cpu_fsce_svd_control}
+  - recipe: voc/cpu_fsce_svd
+    name: method_vs_control
+    baseline: voc/cpu_fsce_svd_control
+    grid: *four
 shots: [10]
-seeds: [0, 1, 2, 3, 4]
-grid: {base.SEED: [0, 1, 2, 3]}
+seeds: [0, 1, 2]
 settings:
-  base.SOLVER.MAX_ITER: 3500  # the recipe's 4,000 would not fit in six hours on two cores
+  SOLVER.AMP.ENABLED: true  # set it to false on a CPU that has no bfloat16
+  SOLVER.IMS_PER_PASS: 8
+  base.SOLVER.MAX_ITER: 2000
   base.DATASETS.TEST: []
 metrics: [nAP50, nAP75, bAP50]

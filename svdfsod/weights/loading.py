@@ -117,6 +117,7 @@ def _check_settings(weights: Weights, cfg: CfgNode, training: bool) -> None:
     bound = {key: value for key, value in stored.items() if _MEANING.match(key)}
     if not training and "MODEL.CLASSIFIER.COSINE_SCALE" in stored:
         bound["MODEL.CLASSIFIER.COSINE_SCALE"] = stored["MODEL.CLASSIFIER.COSINE_SCALE"]
+        bound["MODEL.CLASSIFIER.HALVES_APART"] = stored.get("MODEL.CLASSIFIER.HALVES_APART", True)
     if not training and ((weights.checkpoint or {}).get("training") or {}).get("imports"):
         # A user's class may compute something else with the same tensors.
         bound |= {key: stored[key] for key in ("MODEL.META_ARCHITECTURE", "MODEL.ROI_HEADS.NAME")}

@@ -52,6 +52,7 @@ def graft(
 
     svd, dictionary = cfg.MODEL.SVD, cfg.MODEL.DICTIONARY
     svd.ENABLED, svd.PROPORTION, svd.BACKBONE = True, proportion, cfg.MODEL.BACKBONE.NAME
+    cfg.MODEL.CLASSIFIER.HALVES_APART = True  # or the new half would change the old one's length
     apply_switches(cfg)
     add_method(
         model,
