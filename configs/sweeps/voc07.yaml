@@ -1,4 +1,4 @@
-# The study in docs/results.md: the small detector on VOC2007, split 1.
+# The small detector on VOC2007, split 1: FSCE and MPSR, with the method and with calibration.
 recipes:
   - voc/cpu_fsce
   - voc/cpu_fsce_svd
