@@ -181,7 +181,7 @@ def test_the_tool_prints_every_change(base_run, capsys):
 
 @pytest.mark.parametrize(
     ("name", "bases", "tuned", "trained", "tested"),
-    [("method_study", 18, 18, "trainval", "test"), ("method_variants", 6, 7, "train", "val")],
+    [("method_study", 16, 16, "trainval", "test"), ("method_variants", 6, 7, "train", "val")],
 )
 def test_the_sweeps_plan_each_run_once_on_their_own_images(
     name, bases, tuned, trained, tested, variants

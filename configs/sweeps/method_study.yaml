@@ -1,7 +1,7 @@
 # What the method adds to the small detector on VOC2007 test. See docs/method-study.md.
 recipes:
-  - {recipe: voc/cpu_fsce, grid: &seven {base.SEED: [0, 1, 2, 3, 4, 5, 6]}}
-  - {recipe: voc/cpu_fsce_svd, grid: *seven}
+  - {recipe: voc/cpu_fsce, grid: &six {base.SEED: [0, 1, 2, 3, 4, 5]}}
+  - {recipe: voc/cpu_fsce_svd, grid: *six}
   - recipe: voc/cpu_fsce_svd
     name: voc/cpu_fsce_svd_control  # E = 2F and D = 0
     settings: {MODEL.SVD.PROPORTION: 1.0}
