@@ -27,7 +27,7 @@ _RECIPE = "own/learn_finetune.yaml"
 _USUAL_OBJECTS = (30, 240)  # the recipe's length suits these. Beyond them it follows their root.
 _LENGTHS = (0.5, 5.0)  # the least and the most, as multiples of the recipe's
 _USUAL_TOKENS = 400  # in a window. Larger ones show more, and so get fewer steps.
-_WITHOUT_BFLOAT16 = 0.5  # such a CPU takes about twice as long over each window and step
+_WITHOUT_BFLOAT16 = 0.5  # such a CPU is slower over each window and step
 _PICTURES = 6
 
 
