@@ -18,7 +18,7 @@ from svdfsod.common.locks import locked
 from svdfsod.config.locations import find_config
 from svdfsod.experiments.sweep import job, runner, store
 from svdfsod.experiments.sweep.spec import cases_of, read_sweep
-from svdfsod.experiments.sweep.steps import plan
+from svdfsod.experiments.sweep.steps import leaders_first, plan
 from svdfsod.weights.checkpoints import read_checkpoint
 
 
@@ -69,6 +69,14 @@ def test_shipped_sweeps_train_each_distinct_base_once(name, base, novel, cases):
     steps = plan(cases_of(read_sweep(find_config(f"sweeps/{name}.yaml")), {}))
     expected = ["base"] * base + ["novel"] * novel + ["finetune"] * cases
     assert [step.stage for step in steps] == expected
+
+
+def test_jobs_that_start_together_come_from_different_base_runs():
+    steps = plan(cases_of(read_sweep(find_config("sweeps/voc07_dinov2.yaml")), {}))
+    steps = [step for step in steps if step.stage == "finetune"]
+    ordered = leaders_first(steps)
+    assert [step.cfg.FEWSHOT.SPLIT for step in ordered[:5]] == [1, 2, 3, 1, 1]
+    assert sorted(ordered, key=steps.index) == steps
 
 
 def test_a_dry_run_lists_jobs_and_steps_and_writes_nothing(tmp_path, monkeypatch, capsys):

@@ -24,7 +24,7 @@ from svdfsod.weights.files import read_weights
 
 from ..manifest import listed_runs, write_manifest
 from .job import Job
-from .steps import STAGES, Step
+from .steps import STAGES, Step, leaders_first
 from .store import Store
 
 _SECONDS_PER_LINE = 60
@@ -69,7 +69,7 @@ def run_steps(steps: list[Step], store: Store, manifest: Path, executor: Executo
             _say(f"{stage}: {len(ready) - len(waiting)} of {len(ready)} runs are done already")
         if waiting:
             try:
-                for _ in _run(waiting, store, executor):
+                for _ in _run(leaders_first(waiting), store, executor):
                     record()
             finally:
                 executor.cancel()

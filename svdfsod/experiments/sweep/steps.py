@@ -42,6 +42,16 @@ class Step:
     failure: str = ""
 
 
+def leaders_first(steps: list[Step]) -> list[Step]:
+    """One step from each base run, and then the rest.
+
+    The first fills the feature cache for its followers. Beside it, they would repeat its work.
+    """
+    leaders = {tuple(step.inputs.values()): step for step in reversed(steps)}
+    first = set(leaders.values())
+    return sorted(steps, key=lambda step: step not in first)
+
+
 def plan(cases: Iterable[Case]) -> list[Step]:
     """The distinct steps, each after those that it needs."""
     steps: dict[tuple, Step] = {}
