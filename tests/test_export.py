@@ -142,7 +142,7 @@ def test_no_detections_are_empty_arrays_and_the_check_looks_below_the_threshold(
     path = export_onnx(checkpoint, tmp_path / "model.onnx")
     outputs = OnnxDetector(str(path)).session.run(None, {"image": np.array(PICTURE)})
     assert [x.shape for x in outputs] == [(0, 4), (0,), (0,)]
-    wrong = corrupted(onnx.load(path), "verifier.net.3.bias")
+    wrong = corrupted(onnx.load(path), "verifier.out.bias")
     with pytest.raises(UserError, match="with no threshold: only"):
         check(wrong, exportable(checkpoint), {"the picture": PICTURE})
 
@@ -162,7 +162,7 @@ def corrupted(model, name):
     return model
 
 
-@pytest.mark.parametrize("name", ["special.out.2.bias", "verifier.net.3.bias", "proj.weight"])
+@pytest.mark.parametrize("name", ["special.out.2.bias", "verifier.out.bias", "proj.weight"])
 def test_a_corrupted_graph_fails_the_check_and_leaves_no_file(
     exported, make, name, tmp_path, monkeypatch
 ):

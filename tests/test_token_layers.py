@@ -14,9 +14,9 @@ from svdfsod.data.loading.token_mapping import TokenMapper
 from svdfsod.data.loading.windows import Scale, choose_count, window_view
 from svdfsod.data.records import annotation
 from svdfsod.engine.muon import Muon, orthogonalised
+from svdfsod.engine.tokens.examples import close_ups
 from svdfsod.layers.tokens.affinity import affinity
 from svdfsod.layers.tokens.detection import Found, on_whole_grid, suppress
-from svdfsod.layers.tokens.episodes import Examples
 from svdfsod.layers.tokens.geometry import bins, centres, iou
 from svdfsod.layers.tokens.head import TokenHead
 from svdfsod.layers.tokens.likeness import Metric, describe
@@ -74,8 +74,15 @@ def test_the_metric_shrinks_what_varies_within_classes_for_an_unseen_class_too()
         return (cosines[::2, ::2] > cosines[1::2, ::2]).float().mean()
 
     before = lead()
-    metric.fit(objects(means[labels]), labels)
+    metric.fit(examples := objects(means[labels]), labels, metric.moments(examples))
     assert lead() > before + 0.08
+
+
+def test_the_metric_favours_the_directions_in_which_tokens_differ_most():
+    metric, tokens = Metric(4), torch.randn(2000, 4) * torch.tensor([3.0, 1, 1, 0.1])
+    metric.fit(torch.randn(2000, 4), torch.arange(2000) % 2, metric.moments(tokens))
+    wide, usual, _, narrow = metric.matrix.diagonal()
+    assert wide > 1.1 * usual > 1.1**2 * narrow
 
 
 def test_the_general_tower_cannot_tell_what_the_tokens_are():
@@ -123,14 +130,6 @@ def test_a_tiny_object_still_gets_a_token():
     assert assign(centres(6, 6, "cpu"), truth).weights.sum() >= 1
 
 
-def test_an_episode_draws_only_real_examples():
-    vectors = torch.eye(8).reshape(2, 4, 8)
-    for _ in range(30):
-        prototypes, shots = Examples(vectors, torch.tensor([4, 2])).draw()
-        assert prototypes.count_nonzero(1).tolist() == shots.tolist()
-        assert not prototypes[1, 6:].any()
-
-
 def test_suppression_keeps_neighbours_and_other_classes_and_demotes_parts():
     boxes = torch.tensor([[0.1, 0.1, 0.5, 0.5]] * 3 + [[0.5, 0.1, 0.9, 0.5], [0.2, 0.2, 0.3, 0.3]])
     scores, classes = torch.tensor([0.9, 0.8, 0.7, 0.5, 0.6]), torch.tensor([0, 0, 1, 0, 0])
@@ -175,6 +174,22 @@ def test_a_windows_box_lies_on_its_object(seed, width, height, count):
     x, y = ((image[0] > 0.8 * image.max()).any(axis).nonzero()[:, 0] for axis in (0, 1))
     shown = torch.stack([x[0], y[0], x[-1] + 1, y[-1] + 1]).float()
     assert box_iou(shown[None], objects.gt_boxes.tensor) > 0.6
+
+
+@given(st.integers(24, 900), st.integers(24, 900), st.floats(0.01, 1), st.floats(0.01, 1))
+def test_a_close_up_shows_its_one_object_whole(width, height, wide, high):
+    boxes = [[0, 0, wide * width, high * height], [0, 0, width / 2, height / 2]]
+    record, photo = record_with(boxes, width, height), Image.new("RGB", (width, height))
+    for view in close_ups(record, photo, Scale(768, 48)):
+        assert view["instances"].gt_classes.tolist() == [0]
+        assert max(view["image"].shape) <= 24 * 14
+
+
+@pytest.mark.parametrize(("side", "tokens"), [(400, 12), (100, 12), (10, 1.5)])
+def test_a_close_up_has_one_size_unless_its_object_is_tiny(side, tokens):
+    record = record_with([[50, 50, 50 + side, 50 + side]], 600, 600)
+    (view,) = close_ups(record, Image.new("RGB", (600, 600)), Scale(900, 48))
+    assert view["instances"].gt_boxes.area().sqrt() / 14 == pytest.approx(tokens, rel=0.05)
 
 
 @given(st.integers(0, 10**6), st.integers(150, 900), st.integers(150, 900), st.integers(400, 5000))

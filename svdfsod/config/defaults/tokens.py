@@ -18,7 +18,7 @@ def add(cfg: CfgNode) -> None:
     tokens.COUNT = 0
     # An image with more tokens than this along a side is cut into overlapping tiles.
     tokens.TILE = 48
-    # The boxes that each tower proposes in a tile, as a share of its tokens.
+    # The boxes that the special tower proposes in a tile, as a share of its tokens.
     tokens.PROPOSALS = 0.065
     # The tokens in all the augmented windows that training uses. At 0, it uses whole images.
     tokens.VIEW_BUDGET = 0

@@ -9,8 +9,8 @@ from torch import Tensor
 from svdfsod.common.logs import logger, progress
 from svdfsod.data import Dataset, build_test_loader
 from svdfsod.layers.tokens.detection import candidates
-from svdfsod.layers.tokens.head import Seen
 from svdfsod.layers.tokens.likeness import embed
+from svdfsod.layers.tokens.proposals import Seen
 
 from ..scoring import inferring
 

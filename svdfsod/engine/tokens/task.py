@@ -10,7 +10,7 @@ from svdfsod import extensions
 from svdfsod.common.logs import logger
 from svdfsod.config.defaults.tokens import is_token_detector
 from svdfsod.data import Dataset
-from svdfsod.data.loading.windows import choose_count
+from svdfsod.data.loading.token_mapping import training_scale
 from svdfsod.layers.tokens.episodes import Examples
 from svdfsod.weights.checkpoints import Checkpoint
 from svdfsod.weights.seen import as_pairs, box_key
@@ -40,7 +40,7 @@ class TokenTask(Task):
         has_steps, is_first = cfg.SOLVER.MAX_ITER > 0, not head.classes.counts.any()
         if not is_resumed and (has_steps or is_first):
             records = [record for dataset in datasets for record in dataset.records]
-            model.count.fill_(cfg.MODEL.TOKENS.COUNT or choose_count(records))
+            model.count.fill_(training_scale(cfg, records)[0].tokens)
         logger.info("Each image is resized to about %d tokens", model.tokens_per_image)
 
         has_episodes = has_steps and _learns(head.verifier)
@@ -50,7 +50,7 @@ class TokenTask(Task):
             is_unfitted = not head.metric.centre.any()
             head.metric.centre.copy_(everything.centre())
             if is_unfitted:
-                head.metric.fit(*everything.described())
+                head.metric.fit(*everything.described(), everything.moments())
         vectors = labels = None
         if has_episodes:
             vectors, labels = everything.embedded()
@@ -64,7 +64,10 @@ class TokenTask(Task):
         if is_first and vectors is not None:
             head.classes.add(vectors, labels)
         elif records := choose_examples(fresh, most):
-            head.classes.add(*ExampleReader(model, records).embedded())
+            # With no step to come, all rests on the prototype, which a second view steadies.
+            reader, views = ExampleReader(model, records), [False] if has_steps else [False, True]
+            for close_up in views:
+                head.classes.add(*reader.embedded(close_up), weight=1 / len(views))
         if has_steps:
             present = {x["category_id"] for y in everything.records for x in y["annotations"]}
             head.classes.start_teaching(torch.tensor(sorted(present), device=model.device))

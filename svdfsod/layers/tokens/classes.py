@@ -29,9 +29,9 @@ class Classes(nn.Module):
         """Of length 1, or 0 for a class with no example."""
         return F.normalize(self.sums)
 
-    def add(self, vectors: Tensor, labels: Tensor) -> None:
-        self.sums.index_add_(0, labels, vectors)
-        self.counts += labels.bincount(minlength=len(self.counts))
+    def add(self, vectors: Tensor, labels: Tensor, weight: float = 1.0) -> None:
+        self.sums.index_add_(0, labels, vectors, alpha=weight)
+        self.counts += weight * labels.bincount(minlength=len(self.counts))
 
     @torch.no_grad()
     def start_teaching(self, labels: Tensor) -> None:

@@ -9,12 +9,15 @@ from torch.nn import functional as F
 from torchvision.ops import nms
 
 from .geometry import area, intersection, iou, vector
-from .head import Seen, TokenHead
+from .head import TokenHead
+from .proposals import Pairs, Seen, cosines_with, likeliest
 from .tiles import Window
 
 # These were chosen on VOC2007 val, with a detector and shots from train.
-_CLASSES_PER_BOX = 2  # of the taught classes, and as many of the others
-_TEMPERATURE, _BACKGROUND = 20.0, 0.2  # of the softmax over a box's cosines with the prototypes
+_CLASSES_PER_BOX = 2  # of the taught classes
+_PAIRS_PER_BOX = 2  # with any other class, for each box that the special tower proposes
+_TEMPERATURE, _BACKGROUND = 15.0, 0.5  # of the softmax over a box's cosines with the prototypes
+_FEW_SHOTS = 0.3  # a noisy prototype has lower cosines, which this share over its shots makes up
 _SOFTMAX_POWER = 0.5
 _VERIFIER_POWER = 0.3  # for a taught class
 _SAME_OBJECT, _VOTER = 0.45, 0.6  # IoUs
@@ -29,26 +32,31 @@ class Found(NamedTuple):
 
 
 def candidates(head: TokenHead, seen: Seen) -> Found:
-    """Each proposal, for its likeliest classes.
+    """The likeliest pairs of a proposal and a class.
 
     The special tower places and scores a taught class, and the verifier has a small say. Any other
     class is placed by the verifier, and scored by that and by its lead over the other prototypes.
     """
     rows = head.classes
-    prototypes, is_known = rows.prototypes, rows.counts > 0
-    taught, others = rows.is_taught.nonzero()[:, 0], (is_known & ~rows.is_taught).nonzero()[:, 0]
-    cosines = (seen.vectors @ prototypes.T).float() - 2 * ~is_known
-    shares = (_TEMPERATURE * F.pad(cosines, (0, 1), value=_BACKGROUND)).softmax(1)
-    dense, first = seen.taught.topk(min(_CLASSES_PER_BOX, len(taught)))
-    likely, second = shares[:, others].topk(min(_CLASSES_PER_BOX, len(others)))
-    classes = torch.cat([taught[first], others[second]], 1)
+    taught = rows.is_taught.nonzero()[:, 0]
+    others = ((rows.counts > 0) & ~rows.is_taught).nonzero()[:, 0]
+    count = seen.taught.shape[0]
+    dense, columns = seen.taught.topk(min(_CLASSES_PER_BOX, len(taught)))
+    own = torch.arange(count, device=columns.device)[:, None].expand_as(columns)
+    pairs, scores = Pairs(own.flatten(), taught[columns].flatten()), dense.flatten()
+    if len(others):
+        cosines = cosines_with(seen, rows.prototypes, rows.counts)
+        more = likeliest(seen, cosines, others, count * _PAIRS_PER_BOX)
+        cosines = cosines * (1 + _FEW_SHOTS / rows.counts.clamp(min=1))
+        shares = (_TEMPERATURE * F.pad(cosines, (0, 1), value=_BACKGROUND)).softmax(1)
+        scores = torch.cat([scores, shares[more.proposals, more.classes] ** _SOFTMAX_POWER])
+        pairs = Pairs(*map(torch.cat, zip(pairs, more, strict=True)))
 
-    logits, moved = head.verifier(seen.unit, seen.proposals, prototypes, rows.counts, classes)
-    is_taught, own = rows.is_taught[classes], seen.boxes[:, None]
-    scores = torch.cat([dense, likely**_SOFTMAX_POWER], 1)
+    logits, moved = head.verifier(seen, rows.prototypes, rows.counts, pairs)
+    is_taught = rows.is_taught[pairs.classes]
     scores = scores * logits.sigmoid() ** torch.where(is_taught, _VERIFIER_POWER, 1.0)
-    boxes = torch.where(is_taught[..., None], own, moved)
-    return Found(boxes.flatten(0, 1), scores.flatten(), classes.flatten())
+    boxes = torch.where(is_taught[:, None], seen.boxes[pairs.proposals], moved)
+    return Found(boxes, scores, pairs.classes)
 
 
 def on_whole_grid(found: Found, grid: tuple[int, int], tile: Window) -> Found:

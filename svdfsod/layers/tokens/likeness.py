@@ -11,7 +11,9 @@ _BELL = (1.0, 2.5, 3.0, 2.5, 1.0)  # the weights across a box
 _RING = 0.3  # of a box's sides: the width of its surroundings, which also get one more token
 _SHARPNESS = 6.0  # of the step between the object's tokens and those like the surroundings
 _CONTEXT = 0.25  # how much of the surroundings is taken away, since tokens soak some of it up
-_SHRINKAGE = 1.0  # added to the covariance's eigenvalues, in units of their mean
+# A covariance's eigenvalues, in units of their mean, get an offset and then a power.
+_WITHIN_CLASSES, _AMONG_TOKENS = (0.5, -0.5), (0.3, 0.2)
+_NO_CLASS = 0.15  # the cosine that stands in for a rival where there is none
 
 
 def describe(tokens: Tensor, boxes: Tensor) -> Tensor:
@@ -36,11 +38,18 @@ def embed(unit: Tensor, boxes: Tensor) -> Tensor:
     return F.normalize(describe(unit, boxes))
 
 
+def lead(cosines: Tensor) -> Tensor:
+    """By how much each class, along the last axis, beats the best of the others."""
+    first, second = F.pad(cosines, (0, 2), value=_NO_CLASS).topk(2, 1).values.split(1, 1)
+    return cosines - torch.where(cosines >= first, second, first)
+
+
 class Metric(nn.Module):
     """Maps tokens or boxes to unit vectors, and shrinks the directions that vary within a class.
 
     Those directions, such as pose and size, are much the same for every class. So they can be
-    measured on base classes, and serve a class of which there is one example.
+    measured on base classes, and serve a class of which there is one example. Of the other
+    directions, it favours those in which tokens differ most, as the rest hold more noise.
     """
 
     centre: Tensor
@@ -54,11 +63,20 @@ class Metric(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return F.normalize(((x - self.centre) @ self.matrix).float(), dim=-1)
 
-    def fit(self, vectors: Tensor, labels: Tensor) -> None:
-        """Set the matrix from objects' vectors (z, m). The centre must be set already."""
+    def moments(self, tokens: Tensor) -> Tensor:
+        """(m, m): how the tokens of a map spread about the centre, which must be set already."""
+        unit = F.normalize(tokens.flatten(0, -2) - self.centre)
+        return unit.T @ unit
+
+    def fit(self, vectors: Tensor, labels: Tensor, moments: Tensor) -> None:
+        """Set the matrix from objects' vectors (z, m), and a sum of ``moments`` over images."""
         unit = F.normalize(vectors - self.centre).double()
         members = F.one_hot(labels).to(unit)
         residuals = unit - members @ (F.normalize(members, p=1, dim=0).T @ unit)
-        values, directions = torch.linalg.eigh(residuals.T @ residuals)
-        scales = (values / values.mean().clamp(min=1e-12) + _SHRINKAGE).rsqrt()
-        self.matrix.copy_(directions * scales @ directions.T)
+        first = _powered(residuals.T @ residuals, *_WITHIN_CLASSES)
+        self.matrix.copy_(first @ _powered(first @ moments.double() @ first, *_AMONG_TOKENS))
+
+
+def _powered(covariance: Tensor, offset: float, power: float) -> Tensor:
+    values, directions = torch.linalg.eigh(covariance)
+    return directions * (values / values.mean().clamp(min=1e-12) + offset) ** power @ directions.T

@@ -17,6 +17,14 @@ class Dense(NamedTuple):
     logits: Tensor  # (B, n, classes)
 
 
+class Maps(NamedTuple):
+    """The towers' outputs for B images."""
+
+    general: Dense  # with one class, which stands for any object
+    special: Dense
+    unit: Tensor  # (B, H, W, m), the last layer in the metric
+
+
 class Block(nn.Module):
     """Mixes neighbours by a convolution, and like tokens by the encoder's own affinity.
 

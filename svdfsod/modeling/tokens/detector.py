@@ -18,9 +18,11 @@ from svdfsod.layers.route import on_gpu_route
 from svdfsod.layers.tokens.detection import Found, candidates, on_whole_grid, suppress
 from svdfsod.layers.tokens.episodes import Examples, episode_losses
 from svdfsod.layers.tokens.geometry import centres
-from svdfsod.layers.tokens.head import Maps, Seen, TokenHead
+from svdfsod.layers.tokens.head import TokenHead
 from svdfsod.layers.tokens.losses import PADDING, Truth, assign, look_alikes, tower_losses
+from svdfsod.layers.tokens.proposals import Seen, propose
 from svdfsod.layers.tokens.tiles import Window, grid_for, passes_for
+from svdfsod.layers.tokens.towers import Maps
 
 from ..caching.keys import arithmetic, quick_digest
 from ..caching.store import FeatureStore
@@ -29,7 +31,7 @@ from ..user_code import Notices, customised, first_reason, hooked
 from .method import TokenMethod
 from .token_encoder import TokenEncoder
 
-_EPISODE_PROPOSALS = 20  # from each tower
+_FEWEST_PROPOSALS = 20
 _TOKENS_PER_PASS = 2**15  # on a GPU, in testing
 
 
@@ -143,7 +145,13 @@ class TokenDetector(nn.Module):
             losses |= {f"any_{k}": x for k, x in tower_losses(maps.general, truth, to).items()}
         if self.examples is not None:
             for image, one in enumerate(zip(*truth, strict=True)):
-                seen = self.head.propose(maps, image, _EPISODE_PROPOSALS, jitter=0.04)
+                seen = propose(
+                    maps,
+                    image,
+                    self.head.classes.is_taught,
+                    self.proposals_in(len(places)),
+                    jitter=0.04,
+                )
                 learned = episode_losses(self.head.verifier, seen, Truth(*one), self.examples)
                 losses |= {name: losses.get(name, 0) + loss for name, loss in learned.items()}
         return losses
@@ -227,14 +235,15 @@ class TokenDetector(nn.Module):
         return list(passes_for(height, width, self.tokens_per_image, self.settings.TILE))
 
     def proposals_in(self, tokens: int) -> int:
-        """The most boxes that each tower proposes in a tile."""
-        return max(round(tokens * self.settings.PROPOSALS), _EPISODE_PROPOSALS)
+        """The most boxes that the special tower proposes in a tile."""
+        return max(round(tokens * self.settings.PROPOSALS), _FEWEST_PROPOSALS)
 
     def _look(self, images: list[Tensor]) -> list[list["Part"]]:
         """Tiles of one size share a pass on a GPU, whichever images they come from."""
         plans = [self.passes(*image.shape[1:]) for image in images]
         waiting = defaultdict(list)
         seen: dict[tuple[int, int], Seen] = {}
+        taught = self.head.classes.is_taught
         for i, (image, plan) in enumerate(zip(images, plans, strict=True)):
             sized = {grid: resized(image.to(self.device), *grid) for grid in dict(plan)}
             for j, (grid, tile) in enumerate(plan):
@@ -247,7 +256,7 @@ class TokenDetector(nn.Module):
             for start in range(0, len(members), step):
                 places, crops = zip(*members[start : start + step], strict=True)
                 maps, _ = self.maps(*self.tokens(list(crops)))
-                seen |= {x: self.head.propose(maps, k, count) for k, x in enumerate(places)}
+                seen |= {x: propose(maps, k, taught, count) for k, x in enumerate(places)}
         return [[(*x, seen[i, j]) for j, x in enumerate(plan)] for i, plan in enumerate(plans)]
 
 

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from svdfsod.layers import svd_split_levels
-from svdfsod.layers.tokens.head import WIDTH, Maps, TokenHead
+from svdfsod.layers.tokens.head import WIDTH, TokenHead
+from svdfsod.layers.tokens.towers import Maps
 
 from ..backbones.svd import ENERGY, D
 from ..heads.dictionary import Dictionary

@@ -13,6 +13,7 @@ from torch import Tensor
 from svdfsod import __version__
 from svdfsod.config.defaults.tokens import PATCH
 from svdfsod.layers.tokens.detection import Found, candidates, on_whole_grid, suppress
+from svdfsod.layers.tokens.proposals import propose
 from svdfsod.layers.tokens.tiles import Window, grids, tiles
 from svdfsod.modeling.tokens.detector import TokenDetector, resized
 
@@ -75,7 +76,8 @@ def _look(model: TokenDetector, pixels: Tensor, grid: Any, row: Any) -> Found:
     top, left, height, width = (PATCH * x for x in tile)
     tokens = model.encoder.encode(pixels[None, :, top : top + height, left : left + width])
     counts: Any = torch.tensor([model.proposals_in(n) for n in range(model.settings.TILE**2 + 1)])
-    seen = model.head.propose(model.maps(*tokens)[0], 0, counts[tile.height * tile.width])
+    maps, _ = model.maps(*tokens)
+    seen = propose(maps, 0, model.head.classes.is_taught, counts[tile.height * tile.width])
     return on_whole_grid(candidates(model.head, seen), grid.unbind(), tile)
 
 
