@@ -1,4 +1,4 @@
-"""Checkpoints that commit f9ef3c9 wrote: see stored/write_checkpoints.py."""
+"""Checkpoints that earlier commits wrote: see stored/write_checkpoints.py."""
 
 import json
 import shutil
@@ -17,8 +17,8 @@ from svdfsod.weights.checkpoints import read_checkpoint
 
 @pytest.fixture
 def unpack(tmp_path, monkeypatch):
-    def unpacked(kind):
-        with tarfile.open(ROOT / f"tests/stored/v1/checkpoints_{kind}.tar.xz") as archive:
+    def unpacked(kind, version=1):
+        with tarfile.open(ROOT / f"tests/stored/v{version}/checkpoints_{kind}.tar.xz") as archive:
             archive.extractall(tmp_path, filter="data")
         monkeypatch.chdir(tmp_path)
 
@@ -33,21 +33,26 @@ def figures(result):
     return {name: scores["per_class"] for name, scores in result["tests"].items()}
 
 
-@pytest.mark.parametrize("kind", ["stock", "fsce", "mpsr", "defrcn", "cascade"])
-def test_they_give_the_same_detections(kind, unpack):
-    unpack(kind)
+@pytest.mark.parametrize(
+    ("version", "kind"),
+    [(1, x) for x in ("stock", "fsce", "mpsr", "defrcn", "cascade")] + [(2, "fsce"), (2, "tokens")],
+)
+def test_they_give_the_same_detections(version, kind, unpack, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", bool, raising=False)
+    unpack(kind, version)
     stored = json.loads(Path("detections.json").read_text())
     for path, expected in stored["found"].items():
-        assert read_checkpoint(path)["version"] == 1 and len(expected) == 8
+        assert read_checkpoint(path)["version"] == version and len(expected) == 8
         found, expected = Predictor(path, "cpu")(stored["image"]), torch.tensor(expected)
         assert found.pred_classes.tolist() == expected[:, 0].tolist()
         torch.testing.assert_close(found.scores, expected[:, 1], atol=1e-5, rtol=0)
         torch.testing.assert_close(found.pred_boxes.tensor, expected[:, 2:], atol=1e-2, rtol=0)
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("run", ["base", "finetune"])
-def test_a_finished_run_scores_as_it_did(run, unpack):
-    unpack("fsce")
+def test_a_finished_run_scores_as_it_did(run, version, unpack):
+    unpack("fsce", version)
     before, weights = json.loads(Path(run, "results.json").read_text()), final_weights(run)
     assert figures(evaluate(saved_config(run), resume=True)) == figures(
         train(saved_config(run), resume=True)
@@ -59,8 +64,9 @@ def test_a_finished_run_scores_as_it_did(run, unpack):
     assert not changed_keys(weights, final_weights(run))
 
 
-def test_an_interrupted_run_goes_on(unpack):
-    unpack("fsce")
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_interrupted_run_goes_on(version, unpack):
+    unpack("fsce", version)
     whole = final_weights("base")
     for name in ("model_final.pth", "results.json"):
         Path("base", name).unlink()

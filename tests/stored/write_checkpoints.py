@@ -1,7 +1,8 @@
 """Writes checkpoints with the svdfsod that is on PYTHONPATH, and the detections that it gives.
 
-`python write_checkpoints.py FOLDER` fills FOLDER with one archive for each kind of detector. Those
-in v1/ came from commit f9ef3c9. The models are tiny and barely trained.
+`python write_checkpoints.py FOLDER KIND ...` fills FOLDER with one archive for each kind of
+detector. Those in v1/ came from commit f9ef3c9, and those in v2/ from the commit that added them.
+The models are tiny and barely trained.
 """
 
 import json
@@ -60,6 +61,11 @@ KINDS = {
     "cascade": ("voc/tfa_fc_svd_base", CASCADE),
     "stock": ("voc/tfa_fc_base", {"MODEL.ROI_HEADS.NAME": "StandardROIHeads"}),
     "fsce": ("voc/fsce_svd_base", {"SOLVER.CHECKPOINT_PERIOD": 3}),
+    "tokens": ("voc/dinov2_base", {}),
+}
+TOKENS = {
+    "MODEL.TOKENS.ENCODER": "local-dir:encoder",
+    "MODEL.TOKENS.COUNT": 64,
 }
 
 
@@ -82,8 +88,8 @@ def write_export():
     Path("export/labels.json").write_text(json.dumps(content))
 
 
-def write_encoder():
-    arguments = {"embed_dim": 8, "depth": 1, "num_heads": 2, "img_size": 56}
+def write_encoder(depth=1):
+    arguments = {"embed_dim": 8, "depth": depth, "num_heads": 2, "img_size": 56}
     model = timm.create_model(name := "vit_small_patch14_dinov2", **arguments)
     Path("encoder").mkdir()
     save_file(model.state_dict(), "encoder/model.safetensors")
@@ -99,14 +105,34 @@ def run(recipe, folder, settings):
         Path(folder, name).unlink(missing_ok=True)
 
 
-def main(output):
-    for kind, (recipe, settings) in KINDS.items():
+def write_token_detector(recipe):
+    """One with an added class. It runs in float32, and its weights are coarse, to pack well."""
+    torch.cpu._is_avx512_bf16_supported = bool
+    write_encoder(depth=2)
+    run(recipe, "base", TOKENS)
+    stored = torch.load("base/model_final.pth")
+    del stored["optimizer"]
+    stored["model"] = {
+        key: (x * 16).round() / 16 + 0.0 if key.endswith("weight") else x
+        for key, x in stored["model"].items()
+    }
+    torch.save(stored, "base/model_final.pth")
+    svdfsod.add_classes("base/model_final.pth", "export/labels.json", "more.pth", device="cpu")
+    shutil.rmtree("base")
+
+
+def main(output, kinds):
+    for kind in kinds:
+        recipe, settings = KINDS[kind]
         shutil.rmtree(scratch := Path(tempfile.gettempdir(), "stored"), ignore_errors=True)
         scratch.mkdir()
         os.chdir(scratch)
         torch.manual_seed(0)
         write_export()
-        run(recipe, "base", settings)
+        if kind == "tokens":
+            write_token_detector(recipe)
+        else:
+            run(recipe, "base", settings)
         if kind == "fsce":
             write_encoder()
             start = {"MODEL.WEIGHTS": "base/model_final.pth", "FEWSHOT.SHOTS": 3}
@@ -125,4 +151,4 @@ def main(output):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+    main(Path(sys.argv[1]).resolve(), sys.argv[2:])
